@@ -1,0 +1,42 @@
+// What a quantized product learns at run time. Sizes are here, not in the specialisation, so that
+// a new shape compiles nothing.
+#pragma once
+
+#include "metal/portable/activations.h"
+#include "metal/portable/minifloat.h"
+#include "metal/portable/slots.h"
+
+namespace moe {
+
+// How a weight's bits read. Integer codes have a bias beside each scale; the others have none.
+enum class Code : int { integer, e2m1, e4m3 };
+
+// nvfp4's global scale is the tensor's largest magnitude, which stands for 6 * 448.
+MOE_CONSTANT float kGlobalScaleUnit = 2688.0f;
+
+// A stored matrix has `lines` packed lines per expert, and scale groups run along each line. The
+// scale of (expert, line, group) is at
+//   expert * expert_stride + line / lines_per_scale * line_stride + group * group_stride.
+struct MatrixParams {
+  int expert_stride;
+  int line_stride;
+  int group_stride;
+  int lines_per_scale;
+  Element bias_type;  // Of the [experts, columns] bias that is added to the product.
+  int has_global_scale;
+};
+
+// For each output row r, over its slots s = r * slots_per_output + j that are not dropped:
+//   out[r] = sum of weights[s] * activate(gate_e(x[x_row(s)]), up_e(x[x_row(s)]))
+struct ProductParams {
+  SlotParams slots;
+  int inner;             // K.
+  int columns;           // N.
+  int slots_per_output;  // Above 1 only for a plain product with routing weights.
+  Element weight_type;   // Of the routing weights.
+  MatrixParams up;
+  MatrixParams gate;
+  ActivationParams activation;
+};
+
+}  // namespace moe
