@@ -1,0 +1,80 @@
+"""What goes into a simulated launch, and what comes out."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Size = tuple[int, int, int]
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """Host memory that a launch binds. `offset` is its distance from the start of its allocation,
+    which is taken to be aligned to 256 bytes. An output starts unwritten and must end written."""
+
+    address: int
+    nbytes: int
+    offset: int = 0
+    is_output: bool = False
+    owner: object = field(default=None, repr=False, compare=False)
+
+    @classmethod
+    def of(cls, array: NDArray[Any], *, is_output: bool = False, offset: int = 0) -> "Buffer":
+        if not array.flags.c_contiguous:
+            raise ValueError("a buffer needs a contiguous array")
+        return cls(array.ctypes.data, array.nbytes, offset, is_output, array)
+
+    @classmethod
+    def of_bytes(cls, data: bytes) -> "Buffer":
+        return cls.of(np.frombuffer(data, np.uint8))
+
+
+@dataclass(frozen=True)
+class Launch:
+    """One dispatch of the kernel `entry`, a name or template-id in `source`.
+
+    `buffers` are bound from index 0, with None for a gap, and `params` after them. `grid` counts
+    threadgroups. `constants` are function constants, by index.
+    """
+
+    name: str
+    entry: str
+    source: str = field(repr=False)
+    buffers: Sequence[Buffer | None]
+    grid: Size
+    threads: int | Size
+    params: bytes = b""
+    constants: Mapping[int, int] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Options:
+    """The defaults are no kinder than an Apple GPU."""
+
+    flush_subnormals: bool = True
+    """Treat float32 and bfloat16 subnormals as zero in arithmetic."""
+    tf32: bool = True
+    """Cut the float32 operands of NAX to ten bits of mantissa."""
+    seed: int = 0
+    """Chooses the order of threadgroups, SIMD groups and lanes."""
+    checks: bool = True
+    """Look for races and reads of unwritten memory. The other checks always run."""
+
+
+@dataclass(frozen=True)
+class LaunchRecord:
+    """What a launch did. The byte counts sum every thread's accesses to device memory as the source
+    spells them, before any cache or optimisation. They are not times."""
+
+    name: str
+    entry: str
+    grid: Size
+    threads: int
+    threadgroup_bytes: int
+    bytes_loaded: int
+    bytes_stored: int
+    matrix_instructions: int
+    """Per SIMD group: 8 x 8 x 8 on the simdgroup engine, and 16 x 32 x 16 on NAX."""

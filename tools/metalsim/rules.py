@@ -1,0 +1,141 @@
+"""The rules of the Metal Shading Language that C++ does not share.
+
+Clang enforces most address-space rules itself. The rest are read from the preprocessed text, from
+clang's warnings and from the code that it generates.
+"""
+
+import graphlib
+import re
+import subprocess
+from collections.abc import Iterator
+from typing import NoReturn
+
+from metalsim import ir
+from metalsim.errors import RuleError, quote_line
+from metalsim.lowering import KERNEL, THREADGROUP_VARIABLE, closing
+
+WARNING_FLAGS = [
+    "-Wno-everything",
+    "-Wc++11-narrowing",
+    "-Wc++20-extensions",
+    "-Wc++23-extensions",
+    "-Wimplicit-float-conversion",
+    "-Wreturn-type",
+    "-Wvla",
+]
+
+_FORBIDDEN_WORDS = {
+    r"double|long\s+long|__int128|wchar_t|\d+[uU]?(?:ll|LL)[uU]?": "Metal has no such type",
+    "goto|new|delete(?!\\s*;)|virtual|dynamic_cast|typeid|try|catch|throw|register|thread_local|asm": (
+        "Metal lacks this part of C++"
+    ),
+    r"std\s*::": "Metal has no C++ standard library",
+    "vertex|fragment|threadgroup_imageblock|ray_data|object_data": "Metal reserves this name",
+    r"kernel(?!\s*(?:\]\]|,\s*max_total|void\b))": "Metal reserves this name",
+    r"(?:half|bfloat|uint|ushort|uchar|ulong)(?=\s*(?:=(?!=)|\+\+|--))": "Metal reserves this name",
+    r"main(?=\s*\()": "a Metal function cannot be called main",
+}
+
+
+def language_version(source: str) -> int:
+    """The oldest version that must compile `source`: 4.0 for NAX, and otherwise macOS 14's."""
+    return 400 if "<MetalPerformancePrimitives/" in source else 310
+
+
+def _breach(reason: str, source: str, line: int) -> NoReturn:
+    raise RuleError(reason + quote_line(source, line))
+
+
+def _shader_text(preprocessed: str) -> str:
+    """The shader without stand-ins, directives and strings, with each line at its own number."""
+    rows: dict[int, str] = {}
+    line, in_shader = 1, False
+    for row in preprocessed.split("\n"):
+        if marker := re.match(r'# (\d+) "(.*)"', row):
+            line, in_shader = int(marker[1]), marker[2] == "<stdin>"
+            continue
+        if in_shader and (not row.startswith("#") or "METAL internals" in row):
+            rows[line] = rows.get(line, "") + re.sub(r'"(?:[^"\\]|\\.)*"', '""', row)
+        line += 1
+    return "\n".join(rows.get(line, "") for line in range(1, max(rows, default=0) + 1))
+
+
+def check_text(preprocessed: str, source: str) -> None:
+    text = _shader_text(preprocessed)
+    for reason, at in _text_breaches(text, language_version(source)):
+        _breach(reason, source, text.count("\n", 0, at) + 1)
+
+
+def _text_breaches(text: str, version: int) -> Iterator[tuple[str, int]]:
+    for words, reason in _FORBIDDEN_WORDS.items():
+        for found in re.finditer(rf"\b(?:{words})(?!\B\w)", text):
+            yield f"`{found[0]}`: {reason}", found.start()
+
+    if version < 320:
+        for found in re.finditer(r"(?:[=(,{;]|\breturn)\s*(\[)[&=\w\s,]*\]\s*[({]", text):
+            yield "lambdas need Metal 3.2", found.start(1)
+
+    bodies = []
+    for kernel in KERNEL.finditer(text):
+        if kernel[1] != "void":
+            yield "a kernel must return void", kernel.start(1)
+        opening = text.find("{", closing(text, kernel.end() - 1))
+        bodies.append(range(opening, closing(text, opening)))
+    for found in THREADGROUP_VARIABLE.finditer(text):
+        if "*" not in found["type"] and not any(found.start() in body for body in bodies):
+            yield "only a kernel can declare a threadgroup variable", found.start("name")
+
+    internals = [range(*m.span()) for m in re.finditer(r"(?s)internals : enable.*?: disable", text)]
+    for found in re.finditer(r"(?<!enum )\b(?:struct|class)\s+\w+\s*(?:<[^{};]*>\s*)?:(?!:)", text):
+        if not any(found.start() in span for span in internals):
+            yield "Metal has no derived classes", found.start()
+
+
+def check_diagnostics(result: subprocess.CompletedProcess[str], source: str) -> None:
+    if result.returncode != 0:
+        report = re.sub(r"(?m)^.*: warning: .*\n(?:.*: note: .*\n)*", "", result.stderr)
+        lines = re.findall(r"<stdin>:(\d+)", report) or ["0"]
+        report = re.sub(r"\S*<stdin>:", "line ", report).strip()
+        _breach(f"the shader does not compile:\n{report[:4000]}", source, int(lines[0]))
+    for line, warning in re.findall(r"<stdin>:(\d+):[\d:]* warning: (.*)", result.stderr):
+        if reason := _warning_breach(warning):
+            _breach(reason, source, int(line))
+
+
+def _warning_breach(warning: str) -> str | None:
+    if "-conversion]" in warning:
+        to_bfloat = re.search(r" to '(?:__bf16|[^']*' \(aka '__bf16)'", warning)
+        return "Metal converts to bfloat only explicitly" if to_bfloat else None
+    return warning
+
+
+def check_code(module: ir.Module, source: str) -> None:
+    try:
+        graphlib.TopologicalSorter({s: f.callees for s, f in module.functions.items()}).prepare()
+    except graphlib.CycleError as cycle:
+        function = module.functions[cycle.args[1][0]]
+        line = max(instruction.line for instruction in function.body)
+        _breach(f"{function.name} is recursive", source, line)
+    for function in module.functions.values():
+        for reason, line in _code_breaches(function):
+            _breach(reason, source, line)
+
+
+def _code_breaches(function: ir.Function) -> Iterator[tuple[str, int]]:
+    # Clang casts a pointer to `thread` to copy a struct, which Metal allows, and for nothing else.
+    copied = {
+        value
+        for instruction in function.body
+        if ir.MEMORY_INTRINSIC.search(instruction.text)
+        for value in re.findall(r"%\d+", instruction.text)
+    }
+    for instruction in function.body:
+        text, line = instruction.text, instruction.line
+        if "= addrspacecast" in text:
+            cast = ir.CAST_TO_THREAD.search(text)
+            if cast is None or cast[1] not in copied:
+                spaces = re.findall(r"\bptr\b(?: addrspace\((\d)\))?", text)
+                old, new = (ir.SPACES.get(space, "thread") for space in (spaces[0], spaces[-1]))
+                yield f"{old} memory is used as {new} memory", line
+        elif line and re.search(r"= bitcast <(\d+) x .* to <\1 x", text):
+            yield "metalsim needs this vector conversion spelled as vec<T, N>(value)", line
