@@ -1,0 +1,7 @@
+#if defined(__x86_64__)
+
+#include "csrc/cpu/kernel/run_task.h"
+
+void moe::cpu::run_avx512(const Task& task, Scratch& scratch) { run_task(task, scratch); }
+
+#endif

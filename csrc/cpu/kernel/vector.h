@@ -1,0 +1,344 @@
+// The widest vector that this translation unit's flags allow, and the operations that the
+// compilers' vector extensions cannot express.
+//
+// Everything in this folder has internal linkage and calls no inline function of the standard
+// library, so that code built for one instruction set cannot be linked into another's.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+#include <cstring>
+#include <utility>
+
+#if defined(__x86_64__)
+// GCC 12 warns about the undefined vectors that its own intrinsics pass around.
+#pragma GCC diagnostic push
+#if !defined(__clang__)
+#pragma GCC diagnostic ignored "-Wmaybe-uninitialized"
+#endif
+#include <immintrin.h>
+#pragma GCC diagnostic pop
+#elif defined(__aarch64__)
+#include <arm_neon.h>
+#endif
+
+#define MOE_INLINE inline __attribute__((always_inline))
+#define MOE_LAMBDA __attribute__((always_inline))
+#define MOE_UNROLL _Pragma("GCC unroll 16")
+
+namespace moe::cpu {
+namespace {
+
+#if defined(__AVX512BF16__)
+#define MOE_AVX512 1
+constexpr int kLanes = 16, kRegisters = 32;
+#elif defined(__AVX2__)
+#define MOE_AVX2 1
+constexpr int kLanes = 8, kRegisters = 16;
+#elif defined(__aarch64__)
+#define MOE_NEON 1
+constexpr int kLanes = 4, kRegisters = 32;
+#else
+constexpr int kLanes = 4, kRegisters = 16;
+#endif
+
+constexpr int kVectorBytes = 4 * kLanes;
+constexpr int kCacheLine = 64;
+
+using Floats = float __attribute__((vector_size(kVectorBytes)));
+using Words = uint32_t __attribute__((vector_size(kVectorBytes)));
+using Ints = int32_t __attribute__((vector_size(kVectorBytes)));
+using Shorts = int16_t __attribute__((vector_size(kVectorBytes)));
+using Bytes = uint8_t __attribute__((vector_size(kVectorBytes)));
+using Halves = uint16_t __attribute__((vector_size(kVectorBytes / 2)));
+
+constexpr int64_t lesser(int64_t a, int64_t b) { return a < b ? a : b; }
+constexpr int64_t divide_up(int64_t value, int64_t step) { return (value + step - 1) / step; }
+constexpr int64_t round_up(int64_t value, int64_t step) { return divide_up(value, step) * step; }
+
+template <int Value>
+struct Constant {
+  constexpr operator int() const { return Value; }
+};
+
+// Calls body(0) ... body(Count - 1) with arguments that can be template arguments.
+template <int Count, typename Body>
+MOE_INLINE void unrolled(Body body) {
+  [&]<int... Index>(std::integer_sequence<int, Index...>)
+      MOE_LAMBDA { (body(Constant<Index>{}), ...); }(std::make_integer_sequence<int, Count>{});
+}
+
+// Calls body(value), for a value in [1, Most], as a constant.
+template <int Most, typename Body>
+MOE_INLINE void with_constant(int value, Body body) {
+  unrolled<Most>([&](auto index) MOE_LAMBDA {
+    if (value == index + 1) body(Constant<index + 1>{});
+  });
+}
+
+// The vector whose element i is element(i).
+template <typename Vector, typename Function>
+MOE_INLINE constexpr Vector vector_of(Function element) {
+  using Scalar = std::remove_cvref_t<decltype(Vector{}[0])>;
+  return [&]<int... Index>(std::integer_sequence<int, Index...>) MOE_LAMBDA {
+    return Vector{Scalar(element(Index))...};
+  }(std::make_integer_sequence<int, sizeof(Vector) / sizeof(Scalar)>{});
+}
+
+constexpr Ints kLaneNumbers = vector_of<Ints>([](int lane) { return lane; });
+
+// Subtracting zero changes no value, so it compiles to the bare broadcast.
+MOE_INLINE Floats splat(float value) { return value - Floats{}; }
+
+template <typename Vector>
+MOE_INLINE Vector load(const void* source) {
+  Vector vector;
+  std::memcpy(&vector, source, sizeof(vector));
+  return vector;
+}
+
+template <typename Vector>
+MOE_INLINE void store(void* target, Vector vector) {
+  std::memcpy(target, &vector, sizeof(vector));
+}
+
+// Reads only `bytes` bytes, and gives zeros after them.
+template <typename Vector>
+MOE_INLINE Vector load_first(const void* source, int bytes) {
+#if MOE_AVX512
+  const __m512i loaded = _mm512_maskz_loadu_epi8((uint64_t(1) << bytes) - 1, source);
+  return load<Vector>(&loaded);
+#else
+  Vector vector{};
+  std::memcpy(&vector, source, bytes);
+  return vector;
+#endif
+}
+
+// Zeroes the lanes from `count` on, whatever they hold.
+template <typename Vector>
+MOE_INLINE Vector keep_first(Vector vector, int count) {
+  return Vector(Ints(vector) & (kLaneNumbers < count));
+}
+
+// An address to prefetch need not lie in any buffer, so it is not a pointer.
+MOE_INLINE void prefetch(uintptr_t address) {
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+}
+
+// Element i of the result is element Source(i) of a followed by b.
+template <auto Source, typename Vector>
+MOE_INLINE Vector shuffle(Vector a, Vector b) {
+  return [&]<int... Index>(std::integer_sequence<int, Index...>) MOE_LAMBDA {
+    return __builtin_shufflevector(a, b, Source(Index)...);
+  }(std::make_integer_sequence<int, sizeof(Vector) / sizeof(a[0])>{});
+}
+
+template <int Distance, int Side>
+constexpr int exchanged_lane(int lane) {
+  return (lane & Distance ? kLanes + lane - Distance : lane) + Side * Distance;
+}
+
+// One round of a transposition: a's odd runs of `Distance` lanes trade places with b's even runs.
+template <int Distance, typename Vector>
+MOE_INLINE void exchange(Vector& a, Vector& b) {
+  const Vector first = shuffle<exchanged_lane<Distance, 0>>(a, b);
+  b = shuffle<exchanged_lane<Distance, 1>>(a, b);
+  a = first;
+}
+
+template <int Distance = 1, typename Vector>
+MOE_INLINE void transpose(Vector (&square)[kLanes]) {
+  MOE_UNROLL
+  for (int i = 0; i < kLanes; ++i) {
+    if (!(i & Distance)) exchange<Distance>(square[i], square[i + Distance]);
+  }
+  if constexpr (2 * Distance < kLanes) transpose<2 * Distance>(square);
+}
+
+// Lane i of the result is the sum of the lanes of vectors[i].
+template <int Count = kLanes>
+MOE_INLINE Floats sum_each(const Floats* vectors) {
+  if constexpr (Count == 1) {
+    return vectors[0];
+  } else {
+    Floats a = sum_each<Count / 2>(vectors), b = sum_each<Count / 2>(vectors + Count / 2);
+    exchange<Count / 2>(a, b);
+    return a + b;
+  }
+}
+
+template <int Parity>
+constexpr int alternate_lane(int lane) {
+  return 2 * lane + Parity;
+}
+
+// Deals consecutive elements out like cards: element i goes to vector i % Count.
+template <int Count>
+MOE_INLINE void deal(Floats (&vectors)[Count]) {
+  MOE_UNROLL
+  for (int dealt = 1; dealt < Count; dealt *= 2) {
+    Floats next[Count];
+    MOE_UNROLL
+    for (int i = 0; i < Count / 2; ++i) {
+      next[i] = shuffle<alternate_lane<0>>(vectors[2 * i], vectors[2 * i + 1]);
+      next[i + Count / 2] = shuffle<alternate_lane<1>>(vectors[2 * i], vectors[2 * i + 1]);
+    }
+    MOE_UNROLL
+    for (int i = 0; i < Count; ++i) vectors[i] = next[i];
+  }
+}
+
+// Lane i is values[index[i]]. Indices are below kLanes / 2, and a whole vector may be read.
+MOE_INLINE Floats spread(const float* values, Ints index) {
+#if MOE_AVX512
+  return _mm512_permutexvar_ps(__m512i(index), load<Floats>(values));
+#elif MOE_AVX2
+  const __m128 first = _mm_loadu_ps(values);
+  return _mm256_permutevar_ps(_mm256_set_m128(first, first), __m256i(index));
+#elif MOE_NEON
+  return Floats(vqtbl1q_u8(load<uint8x16_t>(values), uint8x16_t(index * 0x04040404 + 0x03020100)));
+#else
+  return index == 0 ? splat(values[0]) : splat(values[1]);
+#endif
+}
+
+// Looks bytes up within each 16-byte block of `table`.
+MOE_INLINE Bytes look_up(Bytes table, Bytes index) {
+#if MOE_AVX512
+  return Bytes(_mm512_shuffle_epi8(__m512i(table), __m512i(index)));
+#elif MOE_AVX2
+  return Bytes(_mm256_shuffle_epi8(__m256i(table), __m256i(index)));
+#elif MOE_NEON
+  return Bytes(vqtbl1q_u8(uint8x16_t(table), uint8x16_t(index)));
+#else
+  Bytes found;
+  for (int i = 0; i < kVectorBytes; ++i) found[i] = table[index[i]];
+  return found;
+#endif
+}
+
+// Lane i starts with field First + i of a little-endian stream of `Bits`-bit fields. Its higher
+// bits are arbitrary, and up to two vectors' worth of the stream may be read.
+template <int Bits, int First = 0>
+MOE_INLINE Words load_fields(const uint8_t* stream) {
+  if constexpr (Bits == 32) return load<Words>(stream + 4 * First);
+  constexpr auto byte_of = [](int lane) { return (First + lane) * Bits / 8; };
+  constexpr Words shifts = vector_of<Words>([](int lane) { return (First + lane) * Bits % 8; });
+#if MOE_AVX512
+  constexpr Bytes index = vector_of<Bytes>([=](int i) { return byte_of(i / 4) + i % 4; });
+  return Words(_mm512_permutexvar_epi8(__m512i(index), load<__m512i>(stream))) >> shifts;
+#elif MOE_AVX2 || MOE_NEON
+  constexpr Bytes index =
+      vector_of<Bytes>([=](int i) { return byte_of(i / 4) - byte_of(i / 16 * 4) + i % 4; });
+#if MOE_AVX2
+  const Bytes blocks = Bytes(
+      _mm256_set_m128i(load<__m128i>(stream + byte_of(4)), load<__m128i>(stream + byte_of(0))));
+#else
+  const Bytes blocks = load<Bytes>(stream + byte_of(0));
+#endif
+  return Words(look_up(blocks, index)) >> shifts;
+#else
+  return vector_of<Words>(
+      [&](int lane) MOE_LAMBDA { return load<uint32_t>(stream + byte_of(lane)) >> shifts[lane]; });
+#endif
+}
+
+MOE_INLINE Floats to_floats(Words small) { return __builtin_convertvector(Ints(small), Floats); }
+
+MOE_INLINE Halves low_halves(Words words) {
+#if MOE_AVX2
+  constexpr Bytes index = vector_of<Bytes>([](int i) { return i % 8 / 2 * 4 + i % 2; });
+  const __m256i packed = __m256i(look_up(Bytes(words), index));
+  return Halves(_mm256_castsi256_si128(_mm256_permute4x64_epi64(packed, 0b1000)));
+#else
+  return __builtin_convertvector(words, Halves);
+#endif
+}
+
+MOE_INLINE Words to_words(Halves halves) {
+#if MOE_AVX512
+  return Words(_mm512_cvtepu16_epi32(__m256i(halves)));
+#elif MOE_AVX2
+  return Words(_mm256_cvtepu16_epi32(__m128i(halves)));
+#else
+  return __builtin_convertvector(halves, Words);
+#endif
+}
+
+MOE_INLINE Floats from_float16(Halves halves) {
+#if MOE_AVX512
+  return _mm512_cvtph_ps(__m256i(halves));
+#elif MOE_AVX2
+  return _mm256_cvtph_ps(__m128i(halves));
+#elif MOE_NEON
+  return vcvt_f32_f16(float16x4_t(halves));
+#else
+  const Words bits = to_words(halves), magnitude = bits & 0x7FFF;
+  const Words normal = (magnitude << 13) + (112 << 23);
+  const Words finite = magnitude < 0x400 ? Words(to_floats(magnitude) * 0x1p-24f) : normal;
+  return Floats((magnitude < 0x7C00 ? finite : normal | 0x7F800000) | (bits & 0x8000) << 16);
+#endif
+}
+
+MOE_INLINE Halves to_float16(Floats values) {
+#if MOE_AVX512
+  return Halves(_mm512_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+#elif MOE_AVX2
+  return Halves(_mm256_cvtps_ph(values, _MM_FROUND_TO_NEAREST_INT));
+#elif MOE_NEON
+  return Halves(vcvt_f16_f32(values));
+#else
+  const Words magnitude = Words(values) & 0x7FFFFFFF;
+  // Floats just above one half are as far apart as float16's subnormals.
+  const Words subnormal = Words(Floats(magnitude) + 0.5f) - Words(splat(0.5f));
+  const Words normal = (magnitude - (112 << 23) + 0xFFF + (magnitude >> 13 & 1)) >> 13;
+  Words bits = Floats(magnitude) < 0x1p-14f ? subnormal : normal;
+  bits = Floats(magnitude) < 0x1p16f ? bits : Words{} + 0x7C00;
+  bits = values == values ? bits : Words{} + 0x7E00;
+  return low_halves(bits | (Words(values) >> 16 & 0x8000));
+#endif
+}
+
+MOE_INLINE Floats from_bfloat16(Halves halves) { return Floats(to_words(halves) << 16); }
+
+MOE_INLINE Halves to_bfloat16(Floats values) {
+  const Words bits = Words(values), rounded = bits + 0x7FFF + (bits >> 16 & 1);
+  return low_halves((values == values ? rounded : bits | 0x400000) >> 16);
+}
+
+// The two ways to multiply and add. An operand's lane holds `kDepth` values, and a lane of the sum
+// gains all their products.
+struct FloatDot {
+  static constexpr int kDepth = 1;
+  static MOE_INLINE Words operand(const Floats* values) { return Words(values[0]); }
+  static MOE_INLINE Floats add(Floats sum, Words a, Words b) { return sum + Floats(a) * Floats(b); }
+};
+
+#if MOE_AVX512
+struct BFloatDot {
+  static constexpr int kDepth = 2;
+  static MOE_INLINE Words operand(const Floats* values) {
+    constexpr Shorts zip = vector_of<Shorts>([](int i) { return i / 2 + i % 2 * kLanes; });
+    const __m512bh rounded = _mm512_cvtne2ps_pbh(values[1], values[0]);
+    return Words(_mm512_permutexvar_epi16(__m512i(zip), __m512i(rounded)));
+  }
+  static MOE_INLINE Floats add(Floats sum, Words a, Words b) {
+    return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
+  }
+  // The operand whose values are the table's entries for the low four bits of each half lane.
+  static MOE_INLINE Words look_up(Floats table, Words index) {
+    const Shorts twice = shuffle<high_half_of_entry>(Shorts(table), Shorts(table));
+    return Words(_mm512_permutexvar_epi16(__m512i(index), __m512i(twice)));
+  }
+  static constexpr int high_half_of_entry(int i) { return i % 16 * 2 + 1; }
+};
+
+// Looks up the low four bits of each lane.
+MOE_INLINE Floats look_up(Floats table, Words index) {
+  return _mm512_permutexvar_ps(__m512i(index), table);
+}
+#endif
+
+}  // namespace
+}  // namespace moe::cpu
