@@ -6,7 +6,6 @@ is checked and precompiled once.
 
 import json
 import re
-from collections.abc import Mapping
 from dataclasses import asdict, dataclass
 from pathlib import Path
 
@@ -45,10 +44,18 @@ class Kernel:
     variables: list[Variable]
 
 
-def compile_kernel(source: str, entry: str, constants: Mapping[int, int]) -> Kernel:
-    """Compiles the kernel `entry`, a name or template-id, or raises RuleError."""
-    key = json.dumps([source, entry, sorted(constants.items())])
-    folder = cached("kernel", key, lambda folder: _build_kernel(folder, source, entry, constants))
+@dataclass(frozen=True)
+class Specialisation:
+    """The parts of a launch that decide what is compiled."""
+
+    source: str
+    entry: str
+    constants: tuple[tuple[int, int], ...]
+    newest_version: int
+
+
+def compile_kernel(wanted: Specialisation) -> Kernel:
+    folder = cached("kernel", repr(wanted), lambda folder: _build_kernel(folder, wanted))
     facts = json.loads((folder / "kernel.json").read_text())
     variables = [Variable(**variable) for variable in facts["variables"]]
     return Kernel(folder / "kernel.so", dict(facts["buffer_names"]), variables)
@@ -58,7 +65,14 @@ def _language_flags(version: int) -> list[str]:
     return ["-std=c++17" if version >= 400 else "-std=c++14", *_FRONT_END]
 
 
-def _build_header(folder: Path, source: str) -> None:
+def _dump_tree(source: str, text: str, *flags: str | Path) -> str:
+    language = _language_flags(rules.language_version(source))
+    result = clang("-x", "c++", *language, "-undef", "-w", "-fsyntax-only", *flags, "-", text=text)
+    rules.check_diagnostics(result, source)
+    return result.stdout
+
+
+def _build_header(folder: Path, source: str, newest_version: int) -> None:
     version = rules.language_version(source)
     macros = ["-undef", "-D__METAL__", f"-D__METAL_VERSION__={version}"]
     result = clang(
@@ -80,12 +94,16 @@ def _build_header(folder: Path, source: str) -> None:
         *("-Xclang", "-fno-pch-timestamp", folder / "header.h", "-o", folder / "header.pch"),
     )
     rules.check_diagnostics(result, source)
+    rules.check_declarations(
+        metal, source, lambda text: _dump_tree(source, text, "-Xclang", "-ast-dump"), newest_version
+    )
 
 
-def _build_kernel(folder: Path, source: str, entry: str, constants: Mapping[int, int]) -> None:
+def _build_kernel(folder: Path, wanted: Specialisation) -> None:
+    source, entry, version = wanted.source, wanted.entry, wanted.newest_version
     found = _INSTANTIATION.search(source)
     shared, instantiation = (source[: found.start()], found[0]) if found else (source, "")
-    header = cached("header", shared, lambda header: _build_header(header, shared))
+    header = cached("header", f"{version} {shared}", lambda at: _build_header(at, shared, version))
 
     name = entry.partition("<")[0].rpartition(":")[2].strip()
     parameters = kernel_parameters((header / "header.metal").read_text("utf-8"), name)
@@ -97,19 +115,24 @@ def _build_kernel(folder: Path, source: str, entry: str, constants: Mapping[int,
         f"__metalsim::enter<{slots}>({entry}); }}"
     )
     rules.check_text(tail.rpartition("\n")[0], source)
+    tail, _ = lower(tail)
+    precompiled = ["-include-pch", str(header / "header.pch")]
     result = clang(
         *("-x", "c++", *_language_flags(rules.language_version(source)), "-undef"),
-        *("-include-pch", header / "header.pch", "-S", "-emit-llvm", "-o", "-", "-"),
-        text=lower(tail)[0],
+        *(*precompiled, "-S", "-emit-llvm", "-o", "-", "-"),
+        text=tail,
     )
     rules.check_diagnostics(result, source)
+    if "bfloat" in entry:
+        tree = _dump_tree(source, tail, *precompiled, "-Xclang", "-ast-dump-all")
+        rules.check_conversions(tree, source)
     module = ir.parse(result.stdout)
     rules.check_code(module, source)
     if "<" in entry and not instantiation and "host_name" not in source:
         raise RuleError(f"{entry} is a template, and the source does not instantiate it")
 
     variable_names = json.loads((header / "variables.json").read_text())
-    code, variables = instrument(module, variable_names, constants)
+    code, variables = instrument(module, variable_names, dict(wanted.constants))
     build_shared(folder / "kernel.so", *_BACK_END, text=code)
     facts = {
         "buffer_names": [(p.slot, p.name) for p in parameters if p.slot < BUFFER_SLOTS],

@@ -26,11 +26,13 @@ POSITIONS = [
     "threads_per_simdgroup",
 ]
 
+# Shows in a syntax tree where `thread` was written, and changes nothing else.
+THREAD_MARK = "__attribute__((noderef))"
+
 _ADDRESS_SPACES = {
     "device": "__attribute__((opencl_global_device))",
     "constant": "const __attribute__((opencl_global_host))",
     "threadgroup": "__attribute__((opencl_local))",
-    "thread": "",
 }
 _OPAQUE = r'^#.*$|"(?:[^"\\\n]|\\.)*"'
 KERNEL = re.compile(
@@ -110,19 +112,22 @@ def _split_list(text: str) -> Iterator[str]:
         yield text[start:]
 
 
-def lower(text: str) -> tuple[str, list[str]]:
+def lower(text: str, thread: str = "") -> tuple[str, list[str]]:
     """Returns the C++, and the names of the threadgroup variables by index."""
+    spaces = _ADDRESS_SPACES | {"thread": thread}
     names: list[str] = []
 
     def place_variable(found: re.Match[str]) -> str:
-        if found["type"].count("*") > "".join(re.findall("<.*>", found["type"], re.DOTALL)).count("*"):
+        if found["type"].count("*") > "".join(re.findall("<.*>", found["type"], re.DOTALL)).count(
+            "*"
+        ):
             return found[0]
         name, alignment = found["name"], found["before"] + (found["after"] or "")
         holder = f"__{name}_holder"
         names.append(name)
         declaration = (
             f"struct {holder} {{ {alignment} {found['type']} value{found['extents']}; }}; "
-            f"auto& {name} = static_cast<threadgroup {holder}*>(metalsim_threadgroup_variable("
+            f"threadgroup auto& {name} = static_cast<threadgroup {holder}*>(metalsim_threadgroup_variable("
             f"{len(names) - 1}, sizeof({holder}), alignof({holder})))->value;"
         )
         lines = found[0].count("\n") - found["space"].count("\n")
@@ -138,13 +143,16 @@ def lower(text: str) -> tuple[str, list[str]]:
     text = _METAL_ATTRIBUTE.sub(lambda found: "\n" * found[0].count("\n"), text)
     text = _ARRAY_PARAMETER.sub(r"\1(*\2)", text)
     text = _lower_literals(_lower_vector_constructors(_lower_methods(text)))
-    words = re.compile(rf"{_OPAQUE}|\b(?:{'|'.join(_ADDRESS_SPACES)})\b", re.MULTILINE)
-    return words.sub(lambda found: _ADDRESS_SPACES.get(found[0], found[0]), text), names
+    words = re.compile(rf"{_OPAQUE}|/\*thread\*/|\b(?:{'|'.join(spaces)})\b", re.MULTILINE)
+    return words.sub(lambda found: spaces.get(found[0], found[0]), text), names
 
 
 def _lower_methods(text: str) -> str:
     """Clang has no address spaces on methods, so only `thread` ones can be called. The others,
     which MLX declares beside them, become distinct overloads that are never chosen."""
+    text = re.sub(
+        r"(\)\s*(?:const\s+)?)thread\b(?=\s*(?:[:{;=]|->|noexcept))", r"\1/*thread*/", text
+    )
     return re.sub(
         r"(\)\s*(?:const\s+)?)(?:device|threadgroup|constant)\b(?=\s*[:{;])",
         lambda found: (

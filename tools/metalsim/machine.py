@@ -9,7 +9,7 @@ from functools import cache
 import numpy as np
 
 from metalsim import core, faults
-from metalsim.compiler import Kernel, compile_kernel
+from metalsim.compiler import Kernel, Specialisation, compile_kernel
 from metalsim.errors import RuleError, ShaderFault, SimulatorError
 from metalsim.instrument import FIRST_VARIABLE_REGION, region_address
 from metalsim.lowering import BUFFER_SLOTS
@@ -39,20 +39,24 @@ def _workspace() -> tuple[_Zeros, _Zeros]:
 
 
 @cache
-def _load(source: str, entry: str, constants: tuple[tuple[int, int], ...]) -> tuple[Kernel, int]:
+def _load(wanted: Specialisation) -> tuple[Kernel, int]:
     core.load_core()
-    kernel = compile_kernel(source, entry, dict(constants))
+    kernel = compile_kernel(wanted)
     try:
         library = ctypes.CDLL(str(kernel.library))
     except OSError as error:
-        raise SimulatorError(f"{entry} calls a function that is not simulated: {error}") from None
+        raise SimulatorError(
+            f"{wanted.entry} calls a function that is not simulated: {error}"
+        ) from None
     return kernel, ctypes.c_uint64.from_buffer(library.metalsim_entry).value
 
 
 def execute(launch: Launch, options: Options = _DEFAULTS) -> LaunchRecord:
     """Runs a launch on the CPU. Raises RuleError or ShaderFault if its shader is at fault."""
+    constants = tuple(sorted(launch.constants.items()))
+    wanted = Specialisation(launch.source, launch.entry, constants, launch.newest_version)
     try:
-        kernel, entry = _load(launch.source, launch.entry, tuple(launch.constants.items()))
+        kernel, entry = _load(wanted)
     except RuleError as error:
         raise RuleError(f"{launch.name}: {error}") from None
     threads = (launch.threads, 1, 1) if isinstance(launch.threads, int) else launch.threads
@@ -66,6 +70,7 @@ def execute(launch: Launch, options: Options = _DEFAULTS) -> LaunchRecord:
         job.entry, job.grid, job.threads = entry, tuple(launch.grid), tuple(threads)
         job.seed, job.check_races = options.seed, options.checks
         job.flush_subnormals, job.tf32 = options.flush_subnormals, options.tf32
+        job.barriers_must_match = launch.barriers_must_match
         job.stacks, job.line_pool = (memory.address for memory in _workspace())
         job.line_pool_bytes = _LINE_POOL_BYTES
         shadows = [*_bind_buffers(job, buffers), *_bind_variables(job, kernel)]

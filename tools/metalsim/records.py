@@ -48,6 +48,11 @@ class Launch:
     threads: int | Size
     params: bytes = b""
     constants: Mapping[int, int] = field(default_factory=dict)
+    newest_version: int = 410
+    """The newest Metal that the source must suit, as __METAL_VERSION__ counts it."""
+    barriers_must_match: bool = True
+    """Metal's specification has all threads meet at the same threadgroup barrier. Apple's GPUs also
+    let SIMD groups meet at different ones, and MLX's NAX shaders rely on it."""
 
 
 @dataclass(frozen=True)

@@ -1,18 +1,18 @@
 """The rules of the Metal Shading Language that C++ does not share.
 
 Clang enforces most address-space rules itself. The rest are read from the preprocessed text, from
-clang's warnings and from the code that it generates.
+clang's warnings, from its syntax tree and from the code that it generates.
 """
 
 import graphlib
 import re
 import subprocess
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NoReturn
 
-from metalsim import ir
+from metalsim import declarations, ir
 from metalsim.errors import RuleError, quote_line
-from metalsim.lowering import KERNEL, THREADGROUP_VARIABLE, closing
+from metalsim.lowering import KERNEL, THREAD_MARK, THREADGROUP_VARIABLE, closing, lower
 
 WARNING_FLAGS = [
     "-Wno-everything",
@@ -20,10 +20,12 @@ WARNING_FLAGS = [
     "-Wc++20-extensions",
     "-Wc++23-extensions",
     "-Wimplicit-float-conversion",
+    "-Wno-implicit-int-float-conversion",
     "-Wreturn-type",
     "-Wvla",
 ]
 
+_QUALIFIERS = "thread|threadgroup|device|constant"
 _FORBIDDEN_WORDS = {
     r"double|long\s+long|__int128|wchar_t|\d+[uU]?(?:ll|LL)[uU]?": "Metal has no such type",
     "goto|new|delete(?!\\s*;)|virtual|dynamic_cast|typeid|try|catch|throw|register|thread_local|asm": (
@@ -32,7 +34,9 @@ _FORBIDDEN_WORDS = {
     r"std\s*::": "Metal has no C++ standard library",
     "vertex|fragment|threadgroup_imageblock|ray_data|object_data": "Metal reserves this name",
     r"kernel(?!\s*(?:\]\]|,\s*max_total|void\b))": "Metal reserves this name",
-    r"(?:half|bfloat|uint|ushort|uchar|ulong)(?=\s*(?:=(?!=)|\+\+|--))": "Metal reserves this name",
+    rf"(?!(?:{_QUALIFIERS}|const|volatile)\b)\w+\s+(?:half|bfloat|{_QUALIFIERS})(?=\s*[,)=;[])": (
+        "Metal reserves this name"
+    ),
     r"main(?=\s*\()": "a Metal function cannot be called main",
 }
 
@@ -46,22 +50,40 @@ def _breach(reason: str, source: str, line: int) -> NoReturn:
     raise RuleError(reason + quote_line(source, line))
 
 
-def _shader_text(preprocessed: str) -> str:
-    """The shader without stand-ins, directives and strings, with each line at its own number."""
+def _split(preprocessed: str) -> tuple[str, str]:
+    """The stand-ins, and the shader without directives and strings, each line at its own number."""
+    stand_ins: list[str] = []
     rows: dict[int, str] = {}
     line, in_shader = 1, False
     for row in preprocessed.split("\n"):
         if marker := re.match(r'# (\d+) "(.*)"', row):
             line, in_shader = int(marker[1]), marker[2] == "<stdin>"
             continue
-        if in_shader and (not row.startswith("#") or "METAL internals" in row):
-            rows[line] = rows.get(line, "") + re.sub(r'"(?:[^"\\]|\\.)*"', '""', row)
+        if not in_shader:
+            stand_ins.append(row)
+        elif not row.startswith("#") or "METAL internals" in row:
+            rows[line] = rows.get(line, "") + re.sub(r'"(?:[^"\\]|\\.)+"', '"_"', row)
         line += 1
-    return "\n".join(rows.get(line, "") for line in range(1, max(rows, default=0) + 1))
+    shader = (rows.get(line, "") for line in range(1, max(rows, default=0) + 1))
+    return "\n".join(stand_ins), "\n".join(shader)
+
+
+def check_declarations(
+    preprocessed: str, source: str, dump_tree: Callable[[str], str], newest_version: int
+) -> None:
+    stand_ins, shader = _split(lower(preprocessed, THREAD_MARK)[0])
+    tree = dump_tree(f'# 1 "stand-ins"\n{stand_ins}\n# 1 "<stdin>"\n{shader}')
+    for reason, line in declarations.breaches(tree, shader, newest_version):
+        _breach(reason, source, line)
+
+
+def check_conversions(tree: str, source: str) -> None:
+    for line in declarations.implicit_bfloat_lines(tree):
+        _breach(declarations.IMPLICIT_BFLOAT, source, line)
 
 
 def check_text(preprocessed: str, source: str) -> None:
-    text = _shader_text(preprocessed)
+    _, text = _split(preprocessed)
     for reason, at in _text_breaches(text, language_version(source)):
         _breach(reason, source, text.count("\n", 0, at) + 1)
 
@@ -103,10 +125,10 @@ def check_diagnostics(result: subprocess.CompletedProcess[str], source: str) -> 
 
 
 def _warning_breach(warning: str) -> str | None:
-    if "-conversion]" in warning:
-        to_bfloat = re.search(r" to '(?:__bf16|[^']*' \(aka '__bf16)'", warning)
-        return "Metal converts to bfloat only explicitly" if to_bfloat else None
-    return warning
+    if "-conversion]" not in warning:
+        return warning
+    to_bfloat = re.search(r" to '(?:[^']*' \(aka ')?[^']*__bf16'", warning)
+    return declarations.IMPLICIT_BFLOAT if to_bfloat else None
 
 
 def check_code(module: ir.Module, source: str) -> None:
@@ -122,6 +144,11 @@ def check_code(module: ir.Module, source: str) -> None:
 
 
 def _code_breaches(function: ir.Function) -> Iterator[tuple[str, int]]:
+    # Clang lets `thread T*` take a device pointer by deducing a T that has an address space.
+    arguments = re.split(r"[<>,]", re.sub(r"<[^<>]*>(?=[ *&]*[*&])", "", function.name))
+    lines = [instruction.line for instruction in function.body if instruction.line]
+    if lines and any(re.search(r"__(?:global_|local)[^*&]*$", part) for part in arguments):
+        yield f"{function.name} takes another address space's memory as thread memory", lines[0]
     # Clang casts a pointer to `thread` to copy a struct, which Metal allows, and for nothing else.
     copied = {
         value

@@ -76,7 +76,10 @@ def sorted_product(
     values = {
         "indices": problem.ids,
         "offsets": np.searchsorted(problem.ids, np.arange(experts)).astype(np.int32),
-        "M": m, "N": n, "K": k, "num_groups": experts,
+        "M": m,
+        "N": n,
+        "K": k,
+        "num_groups": experts,
     }
     aligned = {200: m % tile[0] == 0, 201: n % tile[1] == 0, 202: k % tile[2] == 0}
     grid, threads = (-(-n // tile[1]), tiles, 1), (32, simds[1], simds[0])
@@ -92,13 +95,22 @@ def product_per_row(problem: Problem, options: Options) -> tuple[mx.array, Launc
         return np.array([array[0].size], np.int64)
 
     values = {
-        "lhs_indices": np.arange(m, dtype=np.uint32), "rhs_indices": problem.ids,
-        "in_vec_size": k, "out_vec_size": n, "batch_ndims": 1, "batch_shape": m,
-        "x_batch_ndims": 1, "x_shape": np.array([m, 1, k], np.int32),
-        "w_batch_ndims": 1, "w_shape": experts, "x_strides": strides(problem.x),
-        "w_strides": strides(problem.w), "s_strides": strides(problem.scales),
+        "lhs_indices": np.arange(m, dtype=np.uint32),
+        "rhs_indices": problem.ids,
+        "in_vec_size": k,
+        "out_vec_size": n,
+        "batch_ndims": 1,
+        "batch_shape": m,
+        "x_batch_ndims": 1,
+        "x_shape": np.array([m, 1, k], np.int32),
+        "w_batch_ndims": 1,
+        "w_shape": experts,
+        "x_strides": strides(problem.x),
+        "w_strides": strides(problem.w),
+        "s_strides": strides(problem.scales),
         "b_strides": strides(problem.biases),
-        "lhs_strides": np.ones(1, np.int64), "rhs_strides": np.ones(1, np.int64),
+        "lhs_strides": np.ones(1, np.int64),
+        "rhs_strides": np.ones(1, np.int64),
     }
     source = _flatten(INSTALLED, _HEADERS["simdgroup"])
     unused = dict.fromkeys((200, 201, 202), False)
@@ -129,7 +141,13 @@ def _run(
     arguments = [_METAL_TYPES[dtype], problem.group_size, problem.bits, *arguments]
     entry = f"{name}<{', '.join(map(str, arguments))}>"
     source += f'template [[host_name("{name}")]] [[kernel]] decltype({entry}) {entry};\n'
-    launch = Launch(name, entry, source, buffers, grid, threads, constants=constants)
+    launch = Launch(
+        *(name, entry, source, buffers, grid, threads),
+        constants=constants,
+        # Older releases predate Metal 4.1, and leave their methods unqualified.
+        newest_version=410 if re.search(r"void clear\(\) thread", source) else 400,
+        barriers_must_match="nax" not in name,
+    )
     record = execute(launch, options)
     return mx.array(y).view(dtype), record
 

@@ -67,7 +67,9 @@ def cached(kind: str, key: str, build: Callable[[Path], object]) -> Path:
 
 
 def zig(*arguments: str | Path, text: str = "") -> subprocess.CompletedProcess[str]:
-    return subprocess.run([ZIG, *arguments], input=text, capture_output=True, encoding="utf-8")
+    return subprocess.run(
+        [ZIG, *arguments], input=text, capture_output=True, encoding="utf-8", check=False
+    )
 
 
 def clang(*arguments: str | Path, text: str = "") -> subprocess.CompletedProcess[str]:

@@ -15,7 +15,7 @@ def mlx_for_macos(version: str) -> Path:
     def download(folder: Path) -> None:
         command = [sys.executable, "-m", "pip", "download", "--no-deps", "--dest", str(folder)]
         command += ["--platform", "macosx_26_0_arm64", f"mlx-metal=={version}"]
-        result = subprocess.run(command, capture_output=True, text=True)
+        result = subprocess.run(command, capture_output=True, text=True, check=False)
         if result.returncode != 0:
             raise SimulatorError(f"pip could not download mlx-metal {version}:\n{result.stderr}")
         (wheel,) = folder.glob("*.whl")

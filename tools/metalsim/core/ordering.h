@@ -27,7 +27,7 @@ inline Stamp running;  // The identity of the thread that is running.
 class Ordering {
  public:
   void start_threadgroup() {
-    now_ = 0;
+    *this = {};
     pass_threadgroup_barrier();
   }
 

@@ -143,10 +143,15 @@ void run_threadgroup() {
   for (;;) {
     Shuffled simds(simd_count());
     for (u32 i = 0; i < simd_count(); ++i) run_simd_group(simds.next());
-    for (u32 i = 1; i < simd_count(); ++i) require_same_stop(fibers[0], fibers[i * simd_width]);
+    u8 flags = fibers->flags;
+    for (u32 i = 1; i < simd_count(); ++i) {
+      const Fiber& other = fibers[i * simd_width];
+      if (job.barriers_must_match || other.stop != fibers->stop) require_same_stop(*fibers, other);
+      flags &= other.flags;
+    }
     if (fibers->stop == Stop::finished) break;
-    if (fibers->flags & orders_device) device_order.pass_threadgroup_barrier();
-    if (fibers->flags & orders_threadgroup) threadgroup_order.pass_threadgroup_barrier();
+    if (flags & orders_device) device_order.pass_threadgroup_barrier();
+    if (flags & orders_threadgroup) threadgroup_order.pass_threadgroup_barrier();
   }
   finish_threadgroup_memory();
 }

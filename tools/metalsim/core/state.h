@@ -69,6 +69,7 @@ struct Job {
   u64 check_races;
   u64 flush_subnormals;
   u64 tf32;
+  u64 barriers_must_match;
   u8* stacks;
   u8* line_pool;
   u64 line_pool_bytes;
