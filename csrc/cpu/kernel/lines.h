@@ -26,6 +26,25 @@ struct Block {
   int group_shift;
 };
 
+// What a task will read after the start of a block. The processor's own prefetcher stops at every
+// page, and reaches only two thirds of the memory's bandwidth.
+struct Lookahead {
+  uintptr_t start, end, next;  // The codes run from start to end, and go on at next.
+  uintptr_t scales, biases;    // Of the following block.
+  int64_t scale_line_bytes;
+
+  uintptr_t codes(int64_t distance) const {
+    return start + distance < end ? start + distance : next + (start + distance - end);
+  }
+
+  MOE_INLINE void prefetch_scales(int line) const {
+    for (int64_t at = 0; at < scale_line_bytes; at += kCacheLine) {
+      prefetch<Cache::first>(scales + line * scale_line_bytes + at);
+      prefetch<Cache::first>(biases + line * scale_line_bytes + at);
+    }
+  }
+};
+
 // One expert's matrix.
 class Lines {
  public:
@@ -73,13 +92,13 @@ class Lines {
     return block;
   }
 
-  void prefetch_scales(int first, int lines) const {
+  void aim_at_scales(int line, Lookahead& ahead) const {
     if (params_.group_stride != 1 || params_.lines_per_scale != 1) return;
-    const int64_t size = size_of(format().scale), start = scale_index(first, 0) * size;
-    for (int64_t at = 0; at < lines * size * params_.line_stride; at += kCacheLine) {
-      prefetch(uintptr_t(matrix_.scales) + start + at);
-      if (format().code == Code::integer) prefetch(uintptr_t(matrix_.biases) + start + at);
-    }
+    const int64_t size = size_of(format().scale), start = scale_index(line, 0) * size;
+    ahead.scales = uintptr_t(matrix_.scales) + start;
+    ahead.biases =
+        format().code == Code::integer ? uintptr_t(matrix_.biases) + start : ahead.scales;
+    ahead.scale_line_bytes = size * params_.line_stride;
   }
 
  private:
@@ -142,18 +161,20 @@ struct Sums {
   float* at(int row, int column) const { return values + int64_t(row) * stride + column; }
 };
 
-// Calls body(block, column, ahead) for the task's columns, `Width` lines at a time. The body should
-// prefetch as many bytes from `ahead` as it reads: that is the next block, or the start of `next`.
+// Calls body(block, column, lookahead) for the task's columns, `Width` lines at a time. `next` is
+// the matrix that the task reads afterwards.
 template <int Width, typename Body>
 MOE_INLINE void for_each_block(const Task& task, const Lines& lines, const Lines& next,
                                Scratch& scratch, Body body) {
   for (int column = 0; column < task.columns; column += Width) {
     const int line = task.first_column + column, left = task.columns - column;
-    const Lines& following = left > Width ? lines : next;
-    const int following_line = left > Width ? line + Width : task.first_column;
-    following.prefetch_scales(following_line, Width);
-    body(lines.whole_lines(line, lesser(left, Width), Width, scratch), column,
-         following.address(following_line));
+    Lookahead ahead{};
+    ahead.start = lines.address(line);
+    ahead.end = lines.address(line + left);
+    ahead.next = next.address(task.first_column);
+    (left > Width ? lines : next)
+        .aim_at_scales(left > Width ? line + Width : task.first_column, ahead);
+    body(lines.whole_lines(line, lesser(left, Width), Width, scratch), column, ahead);
   }
 }
 

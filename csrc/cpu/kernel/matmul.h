@@ -61,9 +61,10 @@ class Matmul {
     const int step_bytes = kPanelColumns * Dot::kDepth * lines.format().bits / 8;
     const int stride = divide_up(step_bytes * kStepsPerPrefetch, tiles_);
     Words panel[kPanelSteps * kPanelVectors];
-    const auto multiply_block = [&](const Block& block, int column, uintptr_t ahead) {
+    const auto multiply_block = [&](const Block& block, int column, const Lookahead& ahead) {
       const ScalesByGroup by_group(block, scratch);
-      Prefetcher prefetcher{ahead, stride};
+      for (int line = 0; line < kPanelColumns; ++line) ahead.prefetch_scales(line);
+      Prefetcher prefetcher{ahead.codes(kPanelColumns * block.line_bytes), stride};
       for (int64_t k = 0; k < inner_; k += kDepth) {
         decode(block, by_group, k, lesser(kDepth, inner_ - k), panel);
         multiply_panel(panel, k, {sums.at(0, column), sums.stride}, prefetcher);
@@ -119,7 +120,7 @@ class Matmul {
     };
     auto [ahead, stride] = prefetcher;
     for (; steps >= kStepsPerPrefetch; steps -= kStepsPerPrefetch, ahead += stride) {
-      prefetch(ahead);
+      prefetch<Cache::second>(ahead);
       MOE_UNROLL
       for (int i = 0; i < kStepsPerPrefetch; ++i) add_step();
     }

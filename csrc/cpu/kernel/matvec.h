@@ -10,6 +10,7 @@ namespace moe::cpu {
 namespace {
 
 constexpr int kMatvecRows = 4;
+constexpr int kPrefetchDistance = 6144;
 
 template <typename Decoder, typename Dot>
 class Matvec {
@@ -38,7 +39,7 @@ class Matvec {
   void multiply(const Task& task, const Lines& lines, const Lines& next, Sums sums,
                 Scratch& scratch) const {
     for_each_block<kLanes>(
-        task, lines, next, scratch, [&](const Block& block, int column, uintptr_t ahead) {
+        task, lines, next, scratch, [&](const Block& block, int column, const Lookahead& ahead) {
           with_constant<kMatvecRows>(rows_, [&](auto rows) {
             multiply_block<rows>(block, {sums.at(0, column), sums.stride}, ahead);
           });
@@ -88,72 +89,67 @@ class Matvec {
 
   template <int Rows>
   __attribute__((noinline)) void multiply_block(const Block& block, Sums sums,
-                                                uintptr_t ahead) const {
-    // Lines taken together share their loads of x and hide each other's latency.
-    constexpr int kLines = Rows * 8 <= kRegisters ? 2 : 1;
-    const int inner = inner_, groups = block.groups, group_shift = block.group_shift;
-    const int64_t line_bytes = block.line_bytes;
+                                                const Lookahead& lookahead) const {
+    const Lookahead ahead = lookahead;
+    const auto [first_codes, line_bytes, first_scales, first_biases, groups, group_shift] = block;
+    const int64_t whole = inner_ / kChunk * kChunk, ragged_lanes = (inner_ - whole) / kPerLane;
     const Ints lane_groups = kLaneNumbers * kPerLane >> group_shift;
     Floats lane_sums[Rows][kLanes];
 
-    for (int line = 0; line < kLanes; line += kLines) {
-      Floats total[kLines][Rows] = {};
-      const uint8_t* codes = block.codes + line * line_bytes;
-      const float* scales = block.scales + int64_t(line) * groups;
+    // One line at a time: memory delivers one stream faster than two neighbouring ones.
+    for (int64_t line = 0; line < kLanes; ++line) {
+      const uint8_t* codes = first_codes + line * line_bytes;
+      const float* scales = first_scales + line * groups;
       const Words* x = x_;
-      uintptr_t wanted = ahead + line * line_bytes;
+      const uintptr_t lead = ahead.codes(line * line_bytes + kPrefetchDistance) - uintptr_t(codes);
+      ahead.prefetch_scales(line);
 
-      // In a ragged last chunk, lanes from `real` on hold the next line's codes and scales.
-      const auto add_chunk = [&](int k, auto trim) MOE_LAMBDA {
-        MOE_UNROLL
-        for (int at = 0; at < kLines * Decoder::kChunkBytes; at += kCacheLine)
-          prefetch(wanted + at);
-        Words chunk[kLines];
-        Floats partial[kLines][Rows] = {};
-        MOE_UNROLL
-        for (int l = 0; l < kLines; ++l)
-          chunk[l] = trim(Decoder::load_chunk(codes + l * line_bytes));
-        unrolled<kSteps>([&](auto j) MOE_LAMBDA {
-          MOE_UNROLL
-          for (int l = 0; l < kLines; ++l) {
-            const Words w = weights<j>(chunk[l]);
-            MOE_UNROLL
-            for (int r = 0; r < Rows; ++r)
-              partial[l][r] = Dot::add(partial[l][r], w, x[r * kSteps + j]);
-          }
-        });
-        MOE_UNROLL
-        for (int l = 0; l < kLines; ++l) {
-          const Floats scale = trim(spread(scales + l * groups + (k >> group_shift), lane_groups));
-          MOE_UNROLL
-          for (int r = 0; r < Rows; ++r) total[l][r] += partial[l][r] * scale;
-        }
+      Floats total[Rows] = {};
+      if (Decoder::kHasBias) add_biases(total, first_biases + line * groups, groups);
+      for (int64_t k = 0; k < whole; k += kChunk) {
+        prefetch<Cache::first>(uintptr_t(codes) + lead);
+        add_chunk(total, Decoder::load_chunk(codes), x,
+                  spread(scales + (k >> group_shift), lane_groups));
         codes += Decoder::kChunkBytes;
-        wanted += kLines * Decoder::kChunkBytes;
         x += Rows * kSteps;
-      };
-      int k = 0;
-      for (; k <= inner - kChunk; k += kChunk)
-        add_chunk(k, [](auto whole) MOE_LAMBDA { return whole; });
-      if (const int real = (inner - k) / kPerLane) {
-        add_chunk(k, [=](auto ragged) MOE_LAMBDA { return keep_first(ragged, real); });
       }
-
-      for (int group = 0; Decoder::kHasBias && group < groups; group += kLanes) {
-        MOE_UNROLL
-        for (int l = 0; l < kLines; ++l) {
-          const float* biases = block.biases + int64_t(line + l) * groups;
-          const Floats bias = keep_first(load<Floats>(biases + group), groups - group);
-          MOE_UNROLL
-          for (int r = 0; r < Rows; ++r) total[l][r] += bias * x_sums_[group / kLanes * Rows + r];
-        }
+      if (ragged_lanes > 0) {
+        // The other lanes hold the next line's codes and scales, which may be NaN.
+        prefetch<Cache::first>(uintptr_t(codes) + lead);
+        add_chunk(total, keep_first(Decoder::load_chunk(codes), ragged_lanes), x,
+                  keep_first(spread(scales + (whole >> group_shift), lane_groups), ragged_lanes));
       }
       MOE_UNROLL
-      for (int i = 0; i < kLines * Rows; ++i) {
-        lane_sums[i % Rows][line + i / Rows] = total[i / Rows][i % Rows];
-      }
+      for (int r = 0; r < Rows; ++r) lane_sums[r][line] = total[r];
     }
     for (int row = 0; row < Rows; ++row) store(sums.at(row, 0), sum_each(lane_sums[row]));
+  }
+
+  template <int Rows>
+  static MOE_INLINE void add_chunk(Floats (&total)[Rows], Words codes, const Words* x,
+                                   Floats scale) {
+    Floats partial[Rows] = {};
+    unrolled<kSteps>([&](auto j) MOE_LAMBDA {
+      const Words w = weights<j>(codes);
+      MOE_UNROLL
+      for (int r = 0; r < Rows; ++r) {
+        partial[r] = Dot::add(partial[r], w, x[r * kSteps + j]);
+      }
+    });
+    MOE_UNROLL
+    for (int r = 0; r < Rows; ++r) total[r] += partial[r] * scale;
+  }
+
+  template <int Rows>
+  MOE_INLINE void add_biases(Floats (&total)[Rows], const float* biases, int groups) const {
+    const Floats* x_sums = x_sums_;
+    const auto add = [&](Floats bias) MOE_LAMBDA {
+      MOE_UNROLL
+      for (int r = 0; r < Rows; ++r) total[r] += bias * *x_sums++;
+    };
+    const int ragged = groups % kLanes, whole = groups - ragged;
+    for (int64_t group = 0; group < whole; group += kLanes) add(load<Floats>(biases + group));
+    if (ragged > 0) add(keep_first(load<Floats>(biases + whole), ragged));
   }
 
   int inner_, rows_;

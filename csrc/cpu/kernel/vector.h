@@ -102,6 +102,15 @@ MOE_INLINE void store(void* target, Vector vector) {
   std::memcpy(target, &vector, sizeof(vector));
 }
 
+// Stops the compiler from loading a vector again for each use. MLX's buffers do not start on a
+// cache line, and repeating a load that spans two missing lines costs a third of the bandwidth.
+MOE_INLINE Words in_register(Words vector) {
+#if defined(__x86_64__)
+  asm("" : "+v"(vector));
+#endif
+  return vector;
+}
+
 // Reads only `bytes` bytes, and gives zeros after them.
 template <typename Vector>
 MOE_INLINE Vector load_first(const void* source, int bytes) {
@@ -122,8 +131,11 @@ MOE_INLINE Vector keep_first(Vector vector, int count) {
 }
 
 // An address to prefetch need not lie in any buffer, so it is not a pointer.
+enum class Cache { second = 2, first = 3 };
+
+template <Cache Level>
 MOE_INLINE void prefetch(uintptr_t address) {
-  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 2);
+  __builtin_prefetch(reinterpret_cast<const void*>(address), 0, int(Level));
 }
 
 // Element i of the result is element Source(i) of a followed by b.
@@ -222,7 +234,7 @@ MOE_INLINE Bytes look_up(Bytes table, Bytes index) {
 // bits are arbitrary, and up to two vectors' worth of the stream may be read.
 template <int Bits, int First = 0>
 MOE_INLINE Words load_fields(const uint8_t* stream) {
-  if constexpr (Bits == 32) return load<Words>(stream + 4 * First);
+  if constexpr (Bits == 32) return in_register(load<Words>(stream + 4 * First));
   constexpr auto byte_of = [](int lane) { return (First + lane) * Bits / 8; };
   constexpr Words shifts = vector_of<Words>([](int lane) { return (First + lane) * Bits % 8; });
 #if MOE_AVX512
