@@ -22,6 +22,9 @@ CORE_FLAGS += ["-fbuiltin", "-fno-stack-protector", f"-I{INCLUDE}"]
 _ZIGLANG = distribution("ziglang")
 ZIG = str(_ZIGLANG.locate_file("ziglang/zig"))
 
+MACOS_LINKER = ["cc", "-shared", "-undefined", "dynamic_lookup"]
+_LINUX_LINKER = ["ld.lld", "-shared", "-Bsymbolic", "--threads=1"]
+
 _ON_MACOS = platform.system() == "Darwin"
 _ON_X86 = platform.machine() == "x86_64"
 TRIPLE = f"{platform.machine()}-{'apple-macos14' if _ON_MACOS else 'unknown-linux-gnu'}"
@@ -80,11 +83,7 @@ def build_shared(library: Path, *arguments: str | Path, text: str = "") -> None:
     """Compiles one file into a library whose undefined symbols are bound when it is loaded."""
     code = library.with_suffix(".o")
     _require_success(clang("-c", "-o", code, *arguments, text=text))
-    if _ON_MACOS:
-        linker = ["cc", "-shared", "-undefined", "dynamic_lookup"]
-    else:
-        linker = ["ld.lld", "-shared", "-Bsymbolic", "--threads=1"]
-    _require_success(zig(*linker, "-o", library, code))
+    _require_success(zig(*(MACOS_LINKER if _ON_MACOS else _LINUX_LINKER), "-o", library, code))
     code.unlink()
 
 
