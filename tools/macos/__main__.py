@@ -62,7 +62,7 @@ def build_extension(source: Path, build: Path) -> list[Path]:
         "CMAKE_CROSSCOMPILING_EMULATOR": shutil.which("env"),
         "Python_EXECUTABLE": sys.executable,
         "Python_INCLUDE_DIR": _python_headers(build),
-        "MLX_DIR": mlx / "share/cmake/MLX",
+        "MLX_ROOT": mlx,
     }
     definitions = (f"-D{name}={value}" for name, value in settings.items())
     _run("cmake", "-S", source, "-B", build, "-G", "Ninja", *definitions)
