@@ -12,6 +12,10 @@ GROUP_BARRIER = "threadgroup_barrier(mem_flags::mem_threadgroup);"
 SIMD_BARRIER = "simdgroup_barrier(mem_flags::mem_threadgroup);"
 DEVICE_BARRIER = "threadgroup_barrier(mem_flags::mem_device);"
 TILE = "threadgroup float tile[64]; tile[id] = x[id];"
+RELAXED = "memory_order_relaxed"
+SET = f"atomic_store_explicit(n + id, 0, {RELAXED});"
+BUMP = f"atomic_fetch_add_explicit(n, 1, {RELAXED});"
+COUNTERS = f"threadgroup atomic_int n[64]; {SET}"
 THREAD = r"thread \d+ of threadgroup \(0, 0, 0\)"
 
 # name: (body with a gap, what makes it faulty, what makes it right, message)
@@ -116,6 +120,16 @@ FAULTS = {
         "threadgroup float t[64]; t[id / @] = 1; y[id] = 0;",
         *("2", "1"),
         "race: .* writes 4 bytes",
+    ),
+    "atomic update beside a store": (
+        f"{COUNTERS} {GROUP_BARRIER} {SET} @ {BUMP} y[id] = 0;",
+        *(SIMD_BARRIER, GROUP_BARRIER),
+        "race: .* variable `n`",
+    ),
+    "atomic load beside an update": (
+        f"{COUNTERS} {GROUP_BARRIER} {BUMP} @ y[id] = atomic_load_explicit(n, {RELAXED});",
+        *(SIMD_BARRIER, GROUP_BARRIER),
+        "race: .* variable `n`",
     ),
     "barrier for the wrong memory": (
         f"{TILE} @ y[id] = tile[id ^ 32];",

@@ -49,6 +49,7 @@ THREADGROUP_VARIABLE = re.compile(
 _ARRAY_PARAMETER = re.compile(
     r"(\b(?:device|constant|threadgroup)\s[\w\s:]*\s)(\w+)\[[^][]*\](?=(?:\[[^][]*\])*\s*[,)])"
 )
+_FUNCTION_CONSTANT = re.compile(r"\b(constant\b[\w\s]*)\[\[function_constant\((\d+)\)\]\]")
 _VECTOR = r"(?:(?:metal::)?vec<[^<>;]*>|(?:u?(?:char|short|int|long)|half|b?float)[234]\b)"
 _METAL_ATTRIBUTE = re.compile(
     rf"\[\[\s*(?:buffer|threadgroup|host_name|kernel|max_total_threads_per_threadgroup|{'|'.join(POSITIONS)})"
@@ -134,12 +135,7 @@ def lower(text: str, thread: str = "") -> tuple[str, list[str]]:
         return found["space"] + declaration.replace("\n", " ") + "\n" * lines
 
     text = THREADGROUP_VARIABLE.sub(place_variable, text)
-    text = re.sub(r"\[\[\s*function_constant\((\d+)\)\s*\]\]", r"[[__constant \1]]", text)
-    text = re.sub(
-        r"\b(constant\b[\w\s]*)\[\[__constant (\d+)\]\]",
-        r'extern \1 asm("metalsim_constant_\2")',
-        text,
-    )
+    text = _FUNCTION_CONSTANT.sub(r'extern \1 asm("metalsim_constant_\2")', text)
     text = _METAL_ATTRIBUTE.sub(lambda found: "\n" * found[0].count("\n"), text)
     text = _ARRAY_PARAMETER.sub(r"\1(*\2)", text)
     text = _lower_literals(_lower_vector_constructors(_lower_methods(text)))

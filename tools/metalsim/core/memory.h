@@ -9,8 +9,6 @@ namespace __metalsim {
 
 #define METALSIM_INLINE inline __attribute__((always_inline))
 
-enum class Use { load, store, atomic_update, atomic_store };
-
 struct Access {
   u64 address;
   u64 size;
@@ -48,21 +46,22 @@ METALSIM_INLINE u8* locate(Access access) {
 METALSIM_INLINE void track_alike(const Ordering& order, Access access, Stamp* writers,
                                  Stamp* readers, u64 count) {
   const Stamp writer = *writers, reader = *readers;
-  require(!order.races_with(writer), FaultKind::race, access, writer);
-  if (access.use == Use::store) {
-    require(!order.races_with(reader), FaultKind::race, access, reader);
-    const Stamp stamp = order.stamp();
-    for (u64 i = 0; i < count; ++i) writers[i] = stamp;
-    return;
+  // Atomic updates commute with each other. An atomic load or store beside one would still make
+  // the result depend on the order of threads, so those count as plain accesses.
+  const bool commutes = access.use == Use::update && writer & by_update;
+  require(commutes || !order.races_with(writer), FaultKind::race, access, writer);
+  require(access.use == Use::store || writer != 0, FaultKind::unwritten_read, access);
+  require(access.use == Use::load || !order.races_with(reader), FaultKind::race, access, reader);
+
+  if (access.use == Use::update && !commutes && writer > reader) {
+    // Later updates must still follow the store that this one is about to hide.
+    for (u64 i = 0; i < count; ++i) readers[i] = writer;
   }
-  // Atomics count as reads, so that they race with plain stores but not with each other.
-  if (access.use == Use::atomic_store && writer == 0) {
-    for (u64 i = 0; i < count; ++i) writers[i] = long_ago;
-  } else {
-    require(writer != 0, FaultKind::unwritten_read, access);
-  }
-  const Stamp stamp = order.add_reader(reader);
-  for (u64 i = 0; i < count; ++i) readers[i] = stamp;
+  Stamp* stamps = access.use == Use::load ? readers : writers;
+  const Stamp stamp = access.use == Use::load    ? order.merged_with(reader)
+                      : access.use == Use::store ? order.stamp()
+                                                 : order.merged_with(writer) | by_update;
+  for (u64 i = 0; i < count; ++i) stamps[i] = stamp;
 }
 
 METALSIM_INLINE void track(const Ordering& order, Access access, Stamp* writers, Stamp* readers,
@@ -109,10 +108,7 @@ METALSIM_INLINE void track_within_line(Access access, u64 offset, u64 count) {
     if (access.use != Use::load) region.finished[index] |= mask;
     return;
   }
-  if (region.finished[index] & mask) {
-    const bool is_atomic = access.use == Use::atomic_update || access.use == Use::atomic_store;
-    return require(is_atomic, FaultKind::threadgroup_race, access);
-  }
+  require((region.finished[index] & mask) == 0, FaultKind::threadgroup_race, access);
   Line& line = line_at(region, index);
   track(device_order, access, line.writers + first, line.readers + first, count);
 }
@@ -202,9 +198,8 @@ METALSIM_HOOKS(constant, load)
 METALSIM_HOOKS(threadgroup, load)
 METALSIM_HOOKS(threadgroup, store)
 
-extern "C" void* metalsim_atomic(u64 address, bool reads) {
-  const Access access{address, 4, u32(calling_line() << 8 | 3),
-                      reads ? Use::atomic_update : Use::atomic_store};
+extern "C" void* metalsim_atomic(u64 address, Use use) {
+  const Access access{address, 4, u32(calling_line() << 8 | 3), use};
   return access.region().writers ? access_threadgroup(access) : access_device(access);
 }
 

@@ -1,7 +1,8 @@
 // Decides whether a barrier separates two accesses by threads of one threadgroup.
 //
-// A stamp is, from the top: a clock that ticks at barriers (20 bits), "several SIMD groups", the
-// SIMD group (5 bits), "several lanes", the lane (5 bits). Zero means never.
+// A stamp is, from the top: a clock that ticks at barriers (19 bits), "by an atomic update",
+// "several SIMD groups", the SIMD group (5 bits), "several lanes", the lane (5 bits). Zero means
+// never.
 #pragma once
 
 #include "state.h"
@@ -11,8 +12,9 @@ namespace __metalsim {
 constexpr Stamp several_lanes = 1 << 5;
 constexpr Stamp simd_unit = 1 << 6;
 constexpr Stamp several_simds = 1 << 11;
-constexpr Stamp tick = 1 << 12;
-constexpr Stamp long_ago = 1;  // Before every barrier.
+constexpr Stamp by_update = 1 << 12;
+constexpr Stamp tick = 1 << 13;
+constexpr Stamp identity_bits = by_update - 1;
 
 constexpr Stamp identity_of(u32 thread) {
   return thread / simd_width * simd_unit + thread % simd_width;
@@ -45,16 +47,16 @@ class Ordering {
 
   bool races_with(Stamp earlier) const {
     if (earlier < threadgroup_barrier_) return false;
-    const Stamp difference = (earlier ^ running) % tick;
+    const Stamp difference = (earlier ^ running) & identity_bits;
     return difference >= simd_unit ||
            (difference != 0 && earlier >= simdgroup_barrier_[running / simd_unit]);
   }
 
-  // One stamp that races with whatever either the earlier reads or this one would race with.
-  Stamp add_reader(Stamp earlier) const {
+  // One stamp that races with whatever either the earlier accesses or this one would race with.
+  Stamp merged_with(Stamp earlier) const {
     if (!races_with(earlier)) return stamp();
-    const bool other_simd = (earlier ^ running) % tick >= simd_unit;
-    return now_ | earlier % tick | (other_simd ? several_simds : several_lanes);
+    const bool other_simd = ((earlier ^ running) & identity_bits) >= simd_unit;
+    return now_ | (earlier & identity_bits) | (other_simd ? several_simds : several_lanes);
   }
 
  private:

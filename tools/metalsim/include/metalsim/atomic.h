@@ -22,13 +22,14 @@ using atomic_int = atomic<int>;
 using atomic_uint = atomic<uint>;
 
 // Fibers switch only at barriers and SIMD operations, so plain accesses are indivisible.
-#define __ATOMIC_WORD(reads) (*static_cast<thread T*>(metalsim_atomic(ulong(object), reads)))
+#define __ATOMIC_WORD(use) \
+  (*static_cast<thread T*>(metalsim_atomic(ulong(object), __metalsim::Use::use)))
 
 #define __ATOMIC_UPDATE(space, name, result)                                         \
   template <typename T, typename U, typename = enable_if_t<is_integral_v<T>>>        \
   __STAND_IN T atomic_##name##_explicit(volatile space atomic<T>* object, U operand, \
                                         memory_order) {                              \
-    thread T& word = __ATOMIC_WORD(true);                                            \
+    thread T& word = __ATOMIC_WORD(update);                                          \
     const T old = word, value = operand;                                             \
     word = result;                                                                   \
     return old;                                                                      \
@@ -37,11 +38,11 @@ using atomic_uint = atomic<uint>;
 #define __ATOMICS(space)                                                                           \
   template <typename T>                                                                            \
   __STAND_IN T atomic_load_explicit(const volatile space atomic<T>* object, memory_order) {        \
-    return __ATOMIC_WORD(true);                                                                    \
+    return __ATOMIC_WORD(load);                                                                    \
   }                                                                                                \
   template <typename T, typename U>                                                                \
   __STAND_IN void atomic_store_explicit(volatile space atomic<T>* object, U value, memory_order) { \
-    __ATOMIC_WORD(false) = value;                                                                  \
+    __ATOMIC_WORD(store) = value;                                                                  \
   }                                                                                                \
   __ATOMIC_UPDATE(space, exchange, value)                                                          \
   __ATOMIC_UPDATE(space, fetch_add, old + value)                                                   \

@@ -5,6 +5,8 @@ namespace __metalsim {
 
 enum : int { simd_width = 32 };
 
+enum class Use { load, store, update };
+
 // Runs once for a SIMD group, when every lane has brought its operands.
 using Combine = void (*)(void* const* operands, int lanes);
 
@@ -31,7 +33,7 @@ void metalsim_collective(__metalsim::Combine combine, void* operands);
 void metalsim_simdgroup_multiply(void* const* operands, int lanes);
 void metalsim_nax_multiply(void* const* operands, int lanes);
 // Checks an atomic access to a 32-bit word, and returns where that word is on the host.
-void* metalsim_atomic(unsigned long address, bool reads);
+void* metalsim_atomic(unsigned long address, __metalsim::Use use);
 [[noreturn]] void metalsim_absent_lane(int lane);
 [[noreturn]] void metalsim_bad_index();
 }
