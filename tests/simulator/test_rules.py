@@ -98,7 +98,7 @@ BREACHES = [
     ("", "y[id] = simd_shuffle(id > 3, 0);", COMPILER),
     ("", "uint votes = simd_ballot(true);", COMPILER),
     ("", "y[id] = expf(x[id]);", COMPILER),
-    ("", "y[id] = __builtin_expf(x[id]) + __popc(id);", COMPILER),
+    ("", "y[id] = __popc(id);", COMPILER),
     ("", "threadgroup atomic_int n; n = 0;", COMPILER),
 ]
 

@@ -27,17 +27,19 @@ WARNING_FLAGS = [
 
 _QUALIFIERS = "thread|threadgroup|device|constant"
 _FORBIDDEN_WORDS = {
-    r"double|long\s+long|__int128|wchar_t|\d+[uU]?(?:ll|LL)[uU]?": "Metal has no such type",
-    "goto|new|delete(?!\\s*;)|virtual|dynamic_cast|typeid|try|catch|throw|register|thread_local|asm": (
-        "Metal lacks this part of C++"
-    ),
-    r"std\s*::": "Metal has no C++ standard library",
-    "vertex|fragment|threadgroup_imageblock|ray_data|object_data": "Metal reserves this name",
-    r"kernel(?!\s*(?:\]\]|,\s*max_total|void\b))": "Metal reserves this name",
-    rf"(?!(?:{_QUALIFIERS}|const|volatile)\b)\w+\s+(?:half|bfloat|{_QUALIFIERS})(?=\s*[,)=;[])": (
-        "Metal reserves this name"
-    ),
-    r"main(?=\s*\()": "a Metal function cannot be called main",
+    "Metal has no such type": [r"double|long\s+long|__int128|wchar_t|\d+[uU]?(?:ll|LL)[uU]?"],
+    "Metal lacks this part of C++": [
+        r"goto|new|delete(?!\s*;)|virtual|dynamic_cast|typeid|try|catch|throw",
+        "register|thread_local|asm",
+    ],
+    "Metal has no C++ standard library": [r"std\s*::"],
+    "Metal reserves this name": [
+        "vertex|fragment|threadgroup_imageblock|ray_data|object_data",
+        r"kernel(?!\s*(?:\]\]|,\s*max_total|void\b))",
+        # A type, then a keyword where a variable's name belongs.
+        rf"(?!(?:{_QUALIFIERS}|const|volatile)\b)\w+\s+(?:half|bfloat|{_QUALIFIERS})(?=\s*[,)=;[])",
+    ],
+    "a Metal function cannot be called main": [r"main(?=\s*\()"],
 }
 
 
@@ -89,8 +91,8 @@ def check_text(preprocessed: str, source: str) -> None:
 
 
 def _text_breaches(text: str, version: int) -> Iterator[tuple[str, int]]:
-    for words, reason in _FORBIDDEN_WORDS.items():
-        for found in re.finditer(rf"\b(?:{words})(?!\B\w)", text):
+    for reason, words in _FORBIDDEN_WORDS.items():
+        for found in re.finditer(rf"\b(?:{'|'.join(words)})(?!\B\w)", text):
             yield f"`{found[0]}`: {reason}", found.start()
 
     if version < 320:

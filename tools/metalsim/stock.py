@@ -53,20 +53,29 @@ class Problem:
         return self.w.shape[0], self.x.shape[0], self.w.shape[1], self.x.shape[1]
 
 
+@dataclass(frozen=True)
+class _Dispatch:
+    package: Path
+    engine: str
+    name: str
+    arguments: list[Any]
+    """Template arguments, after the type, group size and bits."""
+    values: dict[str, Any]
+    """Further buffers, by the names of the kernel's parameters."""
+    grid: Size
+    threads: Size
+    constants: dict[int, bool]
+
+
 def sorted_product(
     problem: Problem, engine: str, options: Options, package: Path = INSTALLED
 ) -> tuple[mx.array, LaunchRecord]:
     """The tiled kernel that MLX uses for sorted ids, on "nax" or "simdgroup"."""
     experts, m, n, k = problem.sizes
+    name, tile, simds = "affine_gather_qmm_rhs", (16, 32, 32), (1, 2)
     if engine == "nax":
-        name, tile, simds = (
-            "affine_gather_qmm_rhs_nax",
-            (32 if m // experts < 64 else 64, 64, 64),
-            (2, 2),
-        )
-    else:
-        name, tile, simds = "affine_gather_qmm_rhs", (16, 32, 32), (1, 2)
-    source = _flatten(package, _HEADERS[engine])
+        name, tile, simds = f"{name}_nax", (32 if m // experts < 64 else 64, 64, 64), (2, 2)
+    source = _flatten(package, engine)
     tiles = -(-m // tile[0])
     # Older releases let a tile span experts, and order their template parameters differently.
     if any(parameter.name == "offsets" for parameter in kernel_parameters(source, name)):
@@ -83,7 +92,8 @@ def sorted_product(
     }
     aligned = {200: m % tile[0] == 0, 201: n % tile[1] == 0, 202: k % tile[2] == 0}
     grid, threads = (-(-n // tile[1]), tiles, 1), (32, simds[1], simds[0])
-    return _run(problem, source, name, arguments, values, grid, threads, aligned, options)
+    dispatch = _Dispatch(package, engine, name, arguments, values, grid, threads, aligned)
+    return _run(problem, dispatch, options)
 
 
 def product_per_row(problem: Problem, options: Options) -> tuple[mx.array, LaunchRecord]:
@@ -112,41 +122,33 @@ def product_per_row(problem: Problem, options: Options) -> tuple[mx.array, Launc
         "lhs_strides": np.ones(1, np.int64),
         "rhs_strides": np.ones(1, np.int64),
     }
-    source = _flatten(INSTALLED, _HEADERS["simdgroup"])
-    unused = dict.fromkeys((200, 201, 202), False)
-    return _run(problem, source, name, [], values, (1, -(-n // 8), m), (32, 2, 1), unused, options)
+    grid, threads = (1, -(-n // 8), m), (32, 2, 1)
+    dispatch = _Dispatch(INSTALLED, "simdgroup", name, [], values, grid, threads, {})
+    return _run(problem, dispatch, options)
 
 
-def _run(
-    problem: Problem,
-    source: str,
-    name: str,
-    arguments: list[Any],
-    values: dict[str, Any],
-    grid: Size,
-    threads: Size,
-    constants: dict[int, bool],
-    options: Options,
-) -> tuple[mx.array, LaunchRecord]:
-    """Binds each of the kernel's buffers by its name."""
+def _run(problem: Problem, dispatch: _Dispatch, options: Options) -> tuple[mx.array, LaunchRecord]:
     _, m, n, _ = problem.sizes
-    dtype = problem.x.dtype
+    name, dtype = dispatch.name, problem.x.dtype
+    source = _flatten(dispatch.package, dispatch.engine)
     y = np.empty((m, n * dtype.size), np.uint8)
-    values = values | {"x": problem.x, "w": problem.w}
-    values |= {"scales": problem.scales, "biases": problem.biases}
-    named = {name: _input_buffer(value) for name, value in values.items()}
+    arrays = {"x": problem.x, "w": problem.w, "scales": problem.scales, "biases": problem.biases}
+    named = {key: _input_buffer(value) for key, value in (arrays | dispatch.values).items()}
     named["y"] = Buffer.of(y, is_output=True)
-    buffers = [named[p.name] for p in kernel_parameters(source, name) if p.name in named]
 
-    arguments = [_METAL_TYPES[dtype], problem.group_size, problem.bits, *arguments]
+    arguments = [_METAL_TYPES[dtype], problem.group_size, problem.bits, *dispatch.arguments]
     entry = f"{name}<{', '.join(map(str, arguments))}>"
-    source += f'template [[host_name("{name}")]] [[kernel]] decltype({entry}) {entry};\n'
     launch = Launch(
-        *(name, entry, source, buffers, grid, threads),
-        constants=constants,
-        # Older releases predate Metal 4.1, and leave their methods unqualified.
-        newest_version=410 if re.search(r"void clear\(\) thread", source) else 400,
-        barriers_must_match="nax" not in name,
+        name=name,
+        entry=entry,
+        source=f'{source}template [[host_name("{name}")]] [[kernel]] decltype({entry}) {entry};',
+        buffers=[named[p.name] for p in kernel_parameters(source, name) if p.name in named],
+        grid=dispatch.grid,
+        threads=dispatch.threads,
+        constants=dispatch.constants,
+        # Older releases leave their methods without the address space that Metal 4.1 wants.
+        newest_version=410 if dispatch.package == INSTALLED else 400,
+        barriers_must_match=dispatch.engine != "nax",
     )
     record = execute(launch, options)
     return mx.array(y).view(dtype), record
@@ -159,7 +161,7 @@ def _input_buffer(value: Any) -> Buffer:
 
 
 @cache
-def _flatten(package: Path, headers: tuple[str, ...]) -> str:
+def _flatten(package: Path, engine: str) -> str:
     seen: set[Path] = set()
 
     def read(path: Path) -> str:
@@ -169,4 +171,5 @@ def _flatten(package: Path, headers: tuple[str, ...]) -> str:
         text = path.read_text("utf-8").replace("#pragma once", "") + "\n"
         return re.sub(r'#include "(.*)"', lambda found: read(package / "include" / found[1]), text)
 
-    return "".join(read(package / "include/mlx/backend/metal/kernels" / name) for name in headers)
+    kernels = package / "include/mlx/backend/metal/kernels"
+    return "".join(read(kernels / name) for name in _HEADERS[engine])
