@@ -192,6 +192,15 @@ def test_message_quotes_the_line():
         run("const int far = 99;\n\n  y[id] = x[far];")
 
 
+@pytest.mark.parametrize("index", ["4", "id % 5", "-1"])
+def test_pointer_past_a_threads_own_array(index):
+    before = "METAL_FUNC float at(const thread float* values, int i) { return values[i]; }"
+    body = "float own[4] = {{1, 2, 3, 4}}; y[id] = at(own, {});"
+    assert (run(body.format(3), before=before)[0] == 4).all()
+    with pytest.raises(ShaderFault, match=r"indexes past the end.*\n.*values\[i\]"):
+        run(body.format(index), before=before)
+
+
 def test_one_helper_reached_by_two_routes_is_divergent():
     with pytest.raises(ShaderFault, match="divergent SIMD operation"):
         run(

@@ -1,7 +1,7 @@
 """Makes a shader's LLVM IR call the core's hooks.
 
 This happens before any optimisation, so the hooks see each access as the source spells it, with the
-alignment that its type promises, and accesses to a thread's own memory cost nothing.
+alignment that its type promises.
 """
 
 import itertools
@@ -40,6 +40,25 @@ _POINTER = r"ptr addrspace\((\d)\) (.+?), align (\d+)"
 _ACCESS = re.compile(
     rf"(\s*(?:%\d+ = )?(load|store) (?:volatile )?{_TYPE}(?: .+?)?), {_POINTER}(?:,|$)"
 )
+_OWN_SUBSCRIPT = re.compile(
+    r"\s*(%\d+) = getelementptr [a-z ]*?(?:<[^>]*>|\w+), ptr %\d+, i64 \S+$"
+)
+_OWN_ACCESS = re.compile(rf"\s*(?:%\d+ = load|store) {_TYPE}(?: .+?)?, ptr (%\d+), align")
+# Inlining shows the optimiser which variable a thread's pointer is into, and it can then drop most
+# of these checks. A pointer that it cannot trace has the largest size.
+_CHECK_OWN_ACCESS = f"""
+declare void @metalsim_trap(i64, i64) cold noreturn
+declare i64 @llvm.objectsize.i64.p0(ptr, i1, i1, i1)
+define internal void @check_own_access(ptr %pointer, i64 %size, i64 %line) alwaysinline {{
+  %room = call i64 @llvm.objectsize.i64.p0(ptr %pointer, i1 false, i1 true, i1 true)
+  %fits = icmp uge i64 %room, %size
+  br i1 %fits, label %inside, label %outside
+inside:
+  ret void
+outside:
+  call void @metalsim_trap(i64 {FaultKind.BAD_INDEX:d}, i64 %line)
+  unreachable
+}}"""
 _OPERAND = re.compile(r"ptr (?:addrspace\((\d)\) )?(?:align (\d+) )?(%\d+)")
 _VARIABLE = re.compile(r"(\s*%\d+) = call .*@metalsim_threadgroup_variable\(\D+32\D+(\d+),(.*)\)")
 
@@ -65,7 +84,11 @@ def instrument(
     rows = [_define_constant(row, constants) for row in module.rest]
     for function in module.functions.values():
         rows += [function.header, *rewriter.rewrite(function), "}"]
-    rows += [*sorted(rewriter.declarations), "@metalsim_path = external global i64"]
+    rows += [
+        *sorted(rewriter.declarations),
+        "@metalsim_path = external global i64",
+        _CHECK_OWN_ACCESS,
+    ]
     # A reference to a made-up address must not be read ahead of its hook, nor assumed aligned.
     text = re.sub(
         r"(addrspace\(\d\)[a-z ]*) align \d+ dereferenceable\(\d+\)", r"\1", "\n".join(rows)
@@ -105,10 +128,16 @@ class _Rewriter:
 
     def rewrite(self, function: ir.Function) -> Iterator[str]:
         casts: dict[str, tuple[str, str]] = {}
+        subscripts: set[str] = set()
         for instruction in function.body:
             text, line = instruction.text, instruction.line
             call = ir.CALLEE.search(text)
             if call is None and "addrspace" not in text:
+                if line and (subscript := _OWN_SUBSCRIPT.match(text)):
+                    subscripts.add(subscript[1])
+                elif (own := _OWN_ACCESS.match(text)) and own[2] in subscripts:
+                    size = _size_of(own[1])
+                    yield f"call void @check_own_access(ptr {own[2]}, i64 {size}, i64 {line})"
                 yield text
             elif call is None:
                 if cast := ir.CAST_TO_THREAD.search(text):
@@ -121,7 +150,6 @@ class _Rewriter:
                 yield self._place_variable(variable)
             elif call[1] == "llvm.ubsantrap":
                 kind = _TRAPS[int(re.findall(r"i8 (\d+)", text)[0])]
-                self.declarations.add("declare void @metalsim_trap(i64, i64) cold noreturn")
                 yield f"call void @metalsim_trap(i64 {kind:d}, i64 {line})"
             elif call[1] in self._path_users and line:
                 yield from self._extend_path(text, line)
