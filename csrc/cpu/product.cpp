@@ -12,13 +12,13 @@ namespace moe::cpu {
 namespace {
 
 // These bound a thread's scratch, and keep most of it in the second-level cache.
-constexpr int kMaxTaskColumns = 512;
+constexpr int kMaxTaskColumns = 1024;
 constexpr int kMaxSummedOutputs = 2048;
 constexpr int kMaxSummedElements = 1 << 18;
 constexpr int kMaxBatchElements = 1 << 19;
 constexpr int kFewestBatchRows = 48, kMostBatchRows = 192;
 
-constexpr int kTasksPerThread = 8;
+constexpr int kTasksPerThread = 4;
 // Multiply-adds below which handing a task to another thread costs more than it saves.
 constexpr int64_t kMinTaskWork = 1 << 16;
 

@@ -33,6 +33,8 @@ struct Product {
   const void* weights;  // One per slot, unless params.weight_type is none.
   void* out;            // [slots / slots_per_output, columns]
   Element out_type;
+  // Allows x to be rounded to int8, with a scale for each group, wherever that is faster.
+  bool int8_activations = false;
 };
 
 // The instruction sets that this machine can run, fastest first.

@@ -72,7 +72,8 @@ struct Array {
 
 Format any_format() {
   if (one_in(2)) {
-    return {Code::integer, any_of({1, 2, 3, 4, 4, 5, 6, 8}), any_of({32, 64, 128}), any_float()};
+    return {Code::integer, any_of({1, 2, 3, 4, 4, 4, 5, 6, 8, 8}), any_of({32, 64, 128}),
+            any_float()};
   }
   return any_of<Format>({{Code::e2m1, 4, 32, Element::e8m0},
                          {Code::e4m3, 8, 32, Element::e8m0},
@@ -85,6 +86,12 @@ bool is_block_scaled(const Format& format) {
 }
 
 int length_step(const Format& format) { return is_block_scaled(format) ? 16 : format.group; }
+
+double largest_magnitude(const double* values, int count) {
+  double largest = 0;
+  for (int i = 0; i < count; ++i) largest = std::max(largest, std::abs(values[i]));
+  return largest;
+}
 
 // A value, and how far from it a correct result may lie.
 struct Bounded {
@@ -159,11 +166,16 @@ struct Weights {
 
   Bounded project(const cpu::Product& p, const double* x, int expert, int column) const {
     Bounded sum;
+    double half_step = 0;
     for (int k = 0; k < p.params.inner; ++k) {
       const Bounded w = p.lines_are_columns ? weight(expert, column, k, p.x_type)
                                             : weight(expert, k, column, p.x_type);
       sum.value += x[k] * w.value;
       sum.error += std::abs(x[k]) * w.error;
+      if (p.int8_activations && p.lines_are_columns && format.code == Code::integer) {
+        if (k % format.group == 0) half_step = largest_magnitude(x + k, format.group) / 253;
+        sum.error += half_step * (std::abs(w.value) + w.error);
+      }
     }
     const double scale = params.has_global_scale ? global_scale[expert] / kGlobalScaleUnit : 1;
     const double added = bias.type == Element::none ? 0 : bias[size_t(expert) * columns + column];
@@ -251,6 +263,7 @@ struct Case {
     if (x_size > 0 && tokens > 2 && one_in(3)) x.set(below(x_size), NAN);
     p.x = x.bytes.data();
     p.x_type = x.type;
+    p.int8_activations = one_in(3);
     p.out_type = one_in(2) ? Element::float32 : any_float();
   }
 

@@ -38,6 +38,14 @@ struct IntegerDecoder : Packing<Bits> {
     return to_floats(codes >> J * Bits & kMask);
   }
 
+  // Codes J, J + 8 / Bits, ... as the bytes of each lane.
+  template <int J>
+  static MOE_INLINE Words bytes(Words codes)
+    requires(Bits == 4 || Bits == 8)
+  {
+    return codes >> J * Bits & kMask * 0x01010101;
+  }
+
   // value<J> times 2^raise(J). Masking a code where it lies saves most shifts, and a loop that can
   // divide x by the same power of two gets that for nothing.
   static constexpr int raise(int j) { return j % (Packing<Bits>::kPerLane / 2) * Bits; }

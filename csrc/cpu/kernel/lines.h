@@ -85,8 +85,8 @@ class Lines {
     block.line_bytes = round_up(bytes, kCacheLine) | kCacheLine;
     uint8_t* copy = reserve<uint8_t>(scratch, Scratch::codes, lines * block.line_bytes + kOverread);
     for (int line = 0; line < lines; ++line) {
-      std::memcpy(copy + line * block.line_bytes, matrix_.codes + offset(first + line) + skipped,
-                  bytes);
+      copy_bytes(copy + line * block.line_bytes, matrix_.codes + offset(first + line) + skipped,
+                 bytes);
     }
     block.codes = copy;
     return block;
@@ -153,12 +153,27 @@ class Lines {
   int64_t line_bytes_, total_bytes_;
 };
 
+// The index in x at which a row of the batch starts. Rows are scattered, so this also sends for
+// the start of a later one.
+MOE_INLINE int64_t start_of_row(const Product& product, const Batch& batch, int row) {
+  constexpr int kRowsAhead = 2, kMostBytes = 4096;
+  const int64_t inner = product.params.inner;
+  if (row + kRowsAhead < batch.rows) {
+    const int64_t later = product.slots.x_row(batch.slots[row + kRowsAhead]) * inner;
+    const uintptr_t address = uintptr_t(element_at(product.x, product.x_type, later));
+    const int bytes = lesser(inner * size_of(product.x_type), kMostBytes);
+    for (int at = 0; at < bytes; at += kCacheLine) prefetch<Cache::first>(address + at);
+  }
+  return product.slots.x_row(batch.slots[row]) * inner;
+}
+
 // Float32 [rows, the task's columns], with rows padded to whole panels.
 struct Sums {
   float* values;
   int stride;
 
   float* at(int row, int column) const { return values + int64_t(row) * stride + column; }
+  Sums from(int row, int column) const { return {at(row, column), stride}; }
 };
 
 // Calls body(block, column, lookahead) for the task's columns, `Width` lines at a time. `next` is

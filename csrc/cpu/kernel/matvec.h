@@ -4,57 +4,57 @@
 #pragma once
 
 #include "csrc/cpu/kernel/decoders.h"
-#include "csrc/cpu/kernel/lines.h"
+#include "csrc/cpu/kernel/dots.h"
+#include "csrc/cpu/kernel/quantized_row.h"
 
 namespace moe::cpu {
 namespace {
 
-constexpr int kMatvecRows = 4;
-constexpr int kPrefetchDistance = 6144;
-
 template <typename Decoder, typename Dot>
 class Matvec {
  public:
-  // Puts x in the order in which the decoder yields codes.
-  Matvec(const Product& product, const Batch& batch, int group, Scratch& scratch)
-      : inner_(product.params.inner), rows_(batch.rows) {
-    const int64_t chunks = divide_up(inner_, kChunk), padded = chunks * kChunk;
-    const int64_t group_vectors = divide_up(divide_up(inner_, group), kLanes);
-    x_ = reserve<Words>(scratch, Scratch::x, chunks * rows_ * kSteps);
-    x_sums_ = reserve<Floats>(scratch, Scratch::x_sums, group_vectors * rows_);
-    float* values = reserve<float>(scratch, Scratch::row, padded);
-    std::memset(values + inner_, 0, (padded - inner_) * sizeof(float));
-    for (int row = 0; row < rows_; ++row) {
-      const int64_t x_row = product.slots.x_row(batch.slots[row]);
-      widen(values, product.x, product.x_type, x_row * inner_, inner_);
-      for (int64_t chunk = 0; chunk < chunks; ++chunk) {
-        arrange_chunk(values + chunk * kChunk, x_ + (chunk * rows_ + row) * kSteps);
-      }
-      for (int64_t i = 0; Decoder::kHasBias && i < group_vectors; ++i) {
-        x_sums_[i * rows_ + row] = group_sums(values, i * kLanes * group, group);
-      }
+  Matvec(const Product& product, const Batch& batch, const Format& format, Scratch& scratch)
+      : inner_(product.params.inner),
+        rows_(batch.rows),
+        chunks_(divide_up(inner_, kChunk)),
+        group_vectors_(divide_up(divide_up(inner_, format.group), kLanes)),
+        row_vectors_((chunks_ * kOperands + group_vectors_) | 1),
+        x_(reserve<Words>(scratch, Scratch::x, row_vectors_ * rows_)) {
+    if constexpr (kInt8) {
+      arrange_bytes(product, batch, format, scratch);
+    } else {
+      arrange_floats(product, batch, format.group, scratch);
     }
   }
 
   void multiply(const Task& task, const Lines& lines, const Lines& next, Sums sums,
                 Scratch& scratch) const {
-    for_each_block<kLanes>(
-        task, lines, next, scratch, [&](const Block& block, int column, const Lookahead& ahead) {
-          with_constant<kMatvecRows>(rows_, [&](auto rows) {
-            multiply_block<rows>(block, {sums.at(0, column), sums.stride}, ahead);
-          });
+    const auto multiply_block = [&](const Block& block, int column, const Lookahead& ahead) {
+      for (int row = 0; row < rows_; row += kRowsPerPass) {
+        with_constant<kRowsPerPass>(lesser(kRowsPerPass, rows_ - row), [&](auto rows) MOE_LAMBDA {
+          pass<rows>(block, x_ + row * row_vectors_, sums.from(row, column), ahead);
         });
+      }
+    };
+    for_each_block<kLanes>(task, lines, next, scratch, multiply_block);
   }
 
  private:
+  static constexpr int kRowsPerPass = 4;
+  static constexpr int kPrefetchDistance = 6144;
   static constexpr int kChunk = Decoder::kChunk, kPerLane = Decoder::kPerLane;
   static constexpr int kSteps = kPerLane / Dot::kDepth;
+  static constexpr bool kInt8 = Dot::kDepth == 4;
   static constexpr bool kRaised = Dot::kDepth == 1 && requires { Decoder::raise(0); };
+  // A chunk of x has an operand for each step and, if it is quantized, its lanes' scales.
+  static constexpr int kOperands = kSteps + kInt8;
 
-  // Step J multiplies code J of each lane and, in a pair, code J + kSteps.
+  // Step J multiplies codes J, J + kSteps, ... of each lane.
   template <int J>
   static MOE_INLINE Words weights(Words codes) {
-    if constexpr (Dot::kDepth == 2) {
+    if constexpr (kInt8) {
+      return Decoder::template bytes<J>(codes);
+    } else if constexpr (Dot::kDepth == 2) {
       return Dot::look_up(Decoder::table(), codes >> J * Decoder::kBits);
     } else if constexpr (kRaised) {
       return Words(Decoder::template raised_value<J>(codes));
@@ -63,16 +63,47 @@ class Matvec {
     }
   }
 
-  static MOE_INLINE void arrange_chunk(const float* values, Words* steps) {
-    Floats dealt[kPerLane];
-    MOE_UNROLL
-    for (int j = 0; j < kPerLane; ++j) dealt[j] = load<Floats>(values + j * kLanes);
-    deal(dealt);
-    MOE_UNROLL
-    for (int j = 0; j < kSteps; ++j) {
-      if constexpr (kRaised) dealt[j] *= 1.0f / float(1 << Decoder::raise(j));
-      const Floats pair[2] = {dealt[j], dealt[(j + kSteps) % kPerLane]};
-      steps[j] = Dot::operand(pair);
+  // For each lane, its group less that of its chunk's first code.
+  static MOE_INLINE Ints lane_groups(int group_shift) {
+    return kLaneNumbers * kPerLane >> group_shift;
+  }
+
+  void arrange_floats(const Product& product, const Batch& batch, int group, Scratch& scratch) {
+    float* values = reserve<float>(scratch, Scratch::row, chunks_ * kChunk);
+    std::memset(values + inner_, 0, (chunks_ * kChunk - inner_) * sizeof(float));
+    for (int row = 0; row < rows_; ++row) {
+      widen(values, product.x, product.x_type, start_of_row(product, batch, row), inner_);
+      Words* target = x_ + row * row_vectors_;
+      for (int64_t k = 0; k < inner_; k += kChunk) {
+        Floats dealt[kPerLane];
+        deal(values + k, dealt);
+        MOE_UNROLL
+        for (int j = 0; j < kSteps; ++j) {
+          if constexpr (kRaised) dealt[j] *= 1.0f / float(1 << Decoder::raise(j));
+          const Floats pair[2] = {dealt[j], dealt[(j + kSteps) % kPerLane]};
+          *target++ = Dot::operand(pair);
+        }
+      }
+      for (int64_t i = 0; Decoder::kHasBias && i < group_vectors_; ++i) {
+        *target++ = Words(group_sums(values, i * kLanes * group, group));
+      }
+    }
+  }
+
+  void arrange_bytes(const Product& product, const Batch& batch, const Format& format,
+                     Scratch& scratch) {
+    const int shift = __builtin_ctz(format.group);
+    QuantizedRow quantized(inner_, format, scratch);
+    for (int row = 0; row < rows_; ++row) {
+      quantized.quantize(product, batch, row);
+      Words* target = x_ + row * row_vectors_;
+      for (int64_t k = 0; k < inner_; k += kChunk) {
+        Words dealt[kSteps];
+        deal(quantized.codes + k, dealt);
+        for (const Words& step : dealt) *target++ = step;
+        *target++ = Words(spread(quantized.scales + (k >> shift), lane_groups(shift)));
+      }
+      copy_bytes(target, quantized.sums, group_vectors_ * kVectorBytes);
     }
   }
 
@@ -80,44 +111,49 @@ class Matvec {
   Floats group_sums(const float* values, int64_t start, int group) const {
     Floats sums[kLanes];
     for (Floats& sum : sums) {
-      sum = Floats{};
+      Floats total{};
       const int64_t end = lesser(start + group, inner_);
-      for (; start < end; start += kLanes) sum += load<Floats>(values + start);
+      for (; start < end; start += kLanes) total += load<Floats>(values + start);
+      sum = total;
     }
     return sum_each(sums);
   }
 
   template <int Rows>
-  __attribute__((noinline)) void multiply_block(const Block& block, Sums sums,
-                                                const Lookahead& lookahead) const {
+  MOE_NOINLINE void pass(const Block& block, const Words* first_x, Sums sums,
+                         const Lookahead& lookahead) const {
     const Lookahead ahead = lookahead;
     const auto [first_codes, line_bytes, first_scales, first_biases, groups, group_shift] = block;
     const int64_t whole = inner_ / kChunk * kChunk, ragged_lanes = (inner_ - whole) / kPerLane;
-    const Ints lane_groups = kLaneNumbers * kPerLane >> group_shift;
+    const int64_t x_stride = row_vectors_;
+    const Words* x_sums = first_x + chunks_ * kOperands;
+    const Ints lane_group = lane_groups(group_shift);
     Floats lane_sums[Rows][kLanes];
 
     // One line at a time: memory delivers one stream faster than two neighbouring ones.
     for (int64_t line = 0; line < kLanes; ++line) {
       const uint8_t* codes = first_codes + line * line_bytes;
       const float* scales = first_scales + line * groups;
-      const Words* x = x_;
+      const Words* x = first_x;
       const uintptr_t lead = ahead.codes(line * line_bytes + kPrefetchDistance) - uintptr_t(codes);
       ahead.prefetch_scales(line);
 
       Floats total[Rows] = {};
-      if (Decoder::kHasBias) add_biases(total, first_biases + line * groups, groups);
+      if (Decoder::kHasBias)
+        add_biases(total, first_biases + line * groups, groups, x_sums, x_stride);
       for (int64_t k = 0; k < whole; k += kChunk) {
         prefetch<Cache::first>(uintptr_t(codes) + lead);
-        add_chunk(total, Decoder::load_chunk(codes), x,
-                  spread(scales + (k >> group_shift), lane_groups));
+        add_chunk(total, Decoder::load_chunk(codes),
+                  spread(scales + (k >> group_shift), lane_group), x, x_stride);
         codes += Decoder::kChunkBytes;
-        x += Rows * kSteps;
+        x += kOperands;
       }
       if (ragged_lanes > 0) {
         // The other lanes hold the next line's codes and scales, which may be NaN.
         prefetch<Cache::first>(uintptr_t(codes) + lead);
-        add_chunk(total, keep_first(Decoder::load_chunk(codes), ragged_lanes), x,
-                  keep_first(spread(scales + (whole >> group_shift), lane_groups), ragged_lanes));
+        const Floats scale = spread(scales + (whole >> group_shift), lane_group);
+        add_chunk(total, keep_first(Decoder::load_chunk(codes), ragged_lanes),
+                  keep_first(scale, ragged_lanes), x, x_stride);
       }
       MOE_UNROLL
       for (int r = 0; r < Rows; ++r) lane_sums[r][line] = total[r];
@@ -126,26 +162,28 @@ class Matvec {
   }
 
   template <int Rows>
-  static MOE_INLINE void add_chunk(Floats (&total)[Rows], Words codes, const Words* x,
-                                   Floats scale) {
-    Floats partial[Rows] = {};
+  static MOE_INLINE void add_chunk(Floats (&total)[Rows], Words codes, Floats scale, const Words* x,
+                                   int64_t x_stride) {
+    typename Dot::Sum partial[Rows] = {};
     unrolled<kSteps>([&](auto j) MOE_LAMBDA {
       const Words w = weights<j>(codes);
       MOE_UNROLL
-      for (int r = 0; r < Rows; ++r) {
-        partial[r] = Dot::add(partial[r], w, x[r * kSteps + j]);
-      }
+      for (int r = 0; r < Rows; ++r) partial[r] = Dot::add(partial[r], w, x[r * x_stride + j]);
     });
     MOE_UNROLL
-    for (int r = 0; r < Rows; ++r) total[r] += partial[r] * scale;
+    for (int r = 0; r < Rows; ++r) {
+      const Floats sum = __builtin_convertvector(partial[r], Floats);
+      total[r] += (kInt8 ? sum * Floats(x[r * x_stride + kSteps]) : sum) * scale;
+    }
   }
 
   template <int Rows>
-  MOE_INLINE void add_biases(Floats (&total)[Rows], const float* biases, int groups) const {
-    const Floats* x_sums = x_sums_;
+  static MOE_INLINE void add_biases(Floats (&total)[Rows], const float* biases, int groups,
+                                    const Words* x_sums, int64_t x_stride) {
     const auto add = [&](Floats bias) MOE_LAMBDA {
       MOE_UNROLL
-      for (int r = 0; r < Rows; ++r) total[r] += bias * *x_sums++;
+      for (int r = 0; r < Rows; ++r) total[r] += bias * Floats(x_sums[r * x_stride]);
+      ++x_sums;
     };
     const int ragged = groups % kLanes, whole = groups - ragged;
     for (int64_t group = 0; group < whole; group += kLanes) add(load<Floats>(biases + group));
@@ -153,8 +191,8 @@ class Matvec {
   }
 
   int inner_, rows_;
-  Words* x_;        // [chunks, rows, kSteps]
-  Floats* x_sums_;  // [groups / kLanes, rows]
+  int64_t chunks_, group_vectors_, row_vectors_;
+  Words* x_;  // For each row: its chunks in the decoder's order, then its groups' sums.
 };
 
 }  // namespace

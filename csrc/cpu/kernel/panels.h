@@ -3,6 +3,7 @@
 #pragma once
 
 #include "csrc/cpu/kernel/decoders.h"
+#include "csrc/cpu/kernel/dots.h"
 #include "csrc/cpu/kernel/lines.h"
 
 namespace moe::cpu {
@@ -10,7 +11,7 @@ namespace {
 
 constexpr int kPanelVectors = kLanes == 4 ? 4 : 2;
 constexpr int kPanelColumns = kPanelVectors * kLanes;
-constexpr int kPanelSteps = 16384 / (kPanelVectors * kVectorBytes);
+constexpr int kPanelSteps = 128;
 static_assert(kColumnStep % kPanelColumns == 0);
 
 // A block's scales and biases with lanes along its lines, each [kPanelVectors, stride].
@@ -40,38 +41,60 @@ struct ScalesByGroup {
   Floats* biases;
 };
 
-// For lines that are columns: codes [start, start + depth) of each. They are transposed while still
-// packed, which takes a fraction of the shuffles that their values would.
+// For lines that are columns: calls body(codes, k) for each lane's worth of codes in [start, start
+// + depth), with lanes along the lines of one of the panel's vectors. Transposing codes that are
+// still packed takes a fraction of the shuffles that their values would.
+template <typename Decoder, typename Body>
+MOE_INLINE void for_each_transposed(const Block& block, int vector, int start, int depth,
+                                    Body body) {
+  const int64_t line_bytes = block.line_bytes;
+  const uint8_t* codes =
+      block.codes + vector * kLanes * line_bytes + int64_t(start) * Decoder::kBits / 8;
+  for (int k = 0; k < depth; k += Decoder::kChunk, codes += Decoder::kChunkBytes) {
+    Words square[kLanes];
+    MOE_UNROLL
+    for (int i = 0; i < kLanes; ++i) square[i] = Decoder::load_chunk(codes + i * line_bytes);
+    transpose(square);
+    const int real = lesser(kLanes, (depth - k) / Decoder::kPerLane);
+#pragma GCC unroll 1
+    for (int i = 0; i < real; ++i) body(square[i], start + k + i * Decoder::kPerLane);
+  }
+}
+
 template <typename Decoder, typename Dot>
 void decode_across_lines(const Block& block, const ScalesByGroup& by_group, int start, int depth,
                          Words* __restrict panel) {
   constexpr int kPerLane = Decoder::kPerLane;
-  const int64_t line_bytes = block.line_bytes;
   const int group_shift = block.group_shift;
   for (int vector = 0; vector < kPanelVectors; ++vector) {
-    const uint8_t* codes =
-        block.codes + vector * kLanes * line_bytes + int64_t(start) * Decoder::kBits / 8;
     const Floats* scales = by_group.scales + vector * by_group.stride;
     const Floats* biases = by_group.biases + vector * by_group.stride;
     Words* target = panel + vector;
-    for (int k = 0; k < depth; k += Decoder::kChunk, codes += Decoder::kChunkBytes) {
-      Words square[kLanes];
+    for_each_transposed<Decoder>(block, vector, start, depth, [&](Words codes, int k) MOE_LAMBDA {
+      const Floats scale = scales[k >> group_shift];
+      const Floats bias = Decoder::kHasBias ? biases[k >> group_shift] : scale;
+      Floats values[kPerLane];
+      unrolled<kPerLane>([&](auto j)
+                             MOE_LAMBDA { values[j] = weight<Decoder, j>(codes, scale, bias); });
       MOE_UNROLL
-      for (int i = 0; i < kLanes; ++i) square[i] = Decoder::load_chunk(codes + i * line_bytes);
-      transpose(square);
-      const int real = lesser(kLanes, (depth - k) / kPerLane);
-      _Pragma("GCC unroll 1") for (int i = 0; i < real; ++i) {
-        const int group = (start + k + i * kPerLane) >> group_shift;
-        const Floats scale = scales[group], bias = Decoder::kHasBias ? biases[group] : scale;
-        Floats values[kPerLane];
-        unrolled<kPerLane>(
-            [&](auto j) MOE_LAMBDA { values[j] = weight<Decoder, j>(square[i], scale, bias); });
-        MOE_UNROLL
-        for (int j = 0; j < kPerLane; j += Dot::kDepth, target += kPanelVectors) {
-          *target = Dot::operand(values + j);
-        }
+      for (int j = 0; j < kPerLane; j += Dot::kDepth, target += kPanelVectors) {
+        *target = Dot::operand(values + j);
       }
-    }
+    });
+  }
+}
+
+// The bare codes as bytes, for int8 activations.
+template <typename Decoder>
+void unpack_across_lines(const Block& block, int start, int depth, Words* __restrict panel) {
+  for (int vector = 0; vector < kPanelVectors; ++vector) {
+    Words* target = panel + vector;
+    for_each_transposed<Decoder>(block, vector, start, depth, [&](Words codes, int) MOE_LAMBDA {
+      unrolled<Decoder::kPerLane / 4>([&](auto j) MOE_LAMBDA {
+        *target = Decoder::template bytes<j>(codes);
+        target += kPanelVectors;
+      });
+    });
   }
 }
 

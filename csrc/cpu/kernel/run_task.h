@@ -3,10 +3,14 @@
 
 #include "csrc/cpu/kernel/epilogue.h"
 #include "csrc/cpu/kernel/matmul.h"
+#include "csrc/cpu/kernel/matmul_int8.h"
 #include "csrc/cpu/kernel/matvec.h"
 
 namespace moe::cpu {
 namespace {
+
+// Up to here, decoding again for every few rows costs less than filling panels.
+constexpr int kMatvecRows = 8;
 
 // Calls body(dot) with the fastest way to multiply that keeps all of x's bits.
 template <bool AllowPairs, typename Body>
@@ -23,13 +27,24 @@ MOE_INLINE void with_dot([[maybe_unused]] Element x_type, Body body) {
 template <typename Body>
 MOE_INLINE void with_loop(const Product& product, const Batch& batch, const Format& format,
                           Scratch& scratch, Body body) {
+#if MOE_BYTE_DOT
+  if (product.int8_activations && product.lines_are_columns && format.code == Code::integer &&
+      (format.bits == 4 || (format.bits == 8 && ByteDot::kTakesWholeBytes))) {
+    if (batch.rows > kMatvecRows) return body(Int8Matmul<ByteDot>(product, batch, format, scratch));
+    if constexpr (ByteDot::kTakesWholeBytes) {
+      if (format.bits == 8)
+        return body(Matvec<IntegerDecoder<8>, ByteDot>(product, batch, format, scratch));
+    }
+    return body(Matvec<IntegerDecoder<4>, ByteDot>(product, batch, format, scratch));
+  }
+#endif
   if (batch.rows > kMatvecRows || !product.lines_are_columns) {
     return with_dot<true>(product.x_type,
                           [&]<typename Dot>(Dot) { body(Matmul<Dot>(product, batch, scratch)); });
   }
   with_decoder(format, [&]<typename Decoder>(Decoder) {
     with_dot<Decoder::kBits == 4>(product.x_type, [&]<typename Dot>(Dot) {
-      body(Matvec<Decoder, Dot>(product, batch, format.group, scratch));
+      body(Matvec<Decoder, Dot>(product, batch, format, scratch));
     });
   });
 }

@@ -23,6 +23,7 @@
 #endif
 
 #define MOE_INLINE inline __attribute__((always_inline))
+#define MOE_NOINLINE __attribute__((noinline))
 #define MOE_LAMBDA __attribute__((always_inline))
 #define MOE_UNROLL _Pragma("GCC unroll 16")
 
@@ -102,9 +103,18 @@ MOE_INLINE void store(void* target, Vector vector) {
   std::memcpy(target, &vector, sizeof(vector));
 }
 
-// Stops the compiler from loading a vector again for each use. MLX's buffers do not start on a
-// cache line, and repeating a load that spans two missing lines costs a third of the bandwidth.
-MOE_INLINE Words in_register(Words vector) {
+// Loads at least `Count` bytes that are on their way from memory. MLX's buffers do not start on a
+// cache line, and loads that span two missing lines cost up to half the bandwidth. So a wide vector
+// comes in halves, and the compiler is kept from loading it again for each use.
+template <int Count>
+MOE_INLINE Words load_streamed(const uint8_t* source) {
+#if MOE_AVX512
+  __m512i bytes = _mm512_castsi256_si512(load<__m256i>(source));
+  if constexpr (Count > 32) bytes = _mm512_inserti64x4(bytes, load<__m256i>(source + 32), 1);
+  Words vector = Words(bytes);
+#else
+  Words vector = load<Words>(source);
+#endif
 #if defined(__x86_64__)
   asm("" : "+v"(vector));
 #endif
@@ -122,6 +132,16 @@ MOE_INLINE Vector load_first(const void* source, int bytes) {
   std::memcpy(&vector, source, bytes);
   return vector;
 #endif
+}
+
+// Copies, and pads with zeros to a whole vector. For short runs, memcpy is slow to start.
+MOE_INLINE void copy_bytes(void* target, const void* source, int64_t bytes) {
+  uint8_t* to = static_cast<uint8_t*>(target);
+  const uint8_t* from = static_cast<const uint8_t*>(source);
+  int64_t at = 0;
+  for (; at + kVectorBytes <= bytes; at += kVectorBytes)
+    store(to + at, load_streamed<kVectorBytes>(from + at));
+  if (at < bytes) store(to + at, load_first<Words>(from + at, bytes - at));
 }
 
 // Zeroes the lanes from `count` on, whatever they hold.
@@ -168,16 +188,21 @@ MOE_INLINE void transpose(Vector (&square)[kLanes]) {
   if constexpr (2 * Distance < kLanes) transpose<2 * Distance>(square);
 }
 
-// Lane i of the result is the sum of the lanes of vectors[i].
-template <int Count = kLanes>
-MOE_INLINE Floats sum_each(const Floats* vectors) {
+// Lane i of the result combines the lanes of vectors[i].
+template <int Count = kLanes, typename Vector, typename Combine>
+MOE_INLINE Vector reduce_each(const Vector* vectors, Combine combine) {
   if constexpr (Count == 1) {
     return vectors[0];
   } else {
-    Floats a = sum_each<Count / 2>(vectors), b = sum_each<Count / 2>(vectors + Count / 2);
+    Vector a = reduce_each<Count / 2>(vectors, combine);
+    Vector b = reduce_each<Count / 2>(vectors + Count / 2, combine);
     exchange<Count / 2>(a, b);
-    return a + b;
+    return combine(a, b);
   }
+}
+
+MOE_INLINE Floats sum_each(const Floats* vectors) {
+  return reduce_each(vectors, [](Floats a, Floats b) MOE_LAMBDA { return a + b; });
 }
 
 template <int Parity>
@@ -186,11 +211,14 @@ constexpr int alternate_lane(int lane) {
 }
 
 // Deals consecutive elements out like cards: element i goes to vector i % Count.
-template <int Count>
-MOE_INLINE void deal(Floats (&vectors)[Count]) {
+template <typename Vector, int Count>
+MOE_INLINE void deal(const void* source, Vector (&vectors)[Count]) {
+  MOE_UNROLL
+  for (int i = 0; i < Count; ++i)
+    vectors[i] = load<Vector>(static_cast<const char*>(source) + i * kVectorBytes);
   MOE_UNROLL
   for (int dealt = 1; dealt < Count; dealt *= 2) {
-    Floats next[Count];
+    Vector next[Count];
     MOE_UNROLL
     for (int i = 0; i < Count / 2; ++i) {
       next[i] = shuffle<alternate_lane<0>>(vectors[2 * i], vectors[2 * i + 1]);
@@ -234,12 +262,13 @@ MOE_INLINE Bytes look_up(Bytes table, Bytes index) {
 // bits are arbitrary, and up to two vectors' worth of the stream may be read.
 template <int Bits, int First = 0>
 MOE_INLINE Words load_fields(const uint8_t* stream) {
-  if constexpr (Bits == 32) return in_register(load<Words>(stream + 4 * First));
+  if constexpr (Bits == 32) return load_streamed<kVectorBytes>(stream + 4 * First);
   constexpr auto byte_of = [](int lane) { return (First + lane) * Bits / 8; };
   constexpr Words shifts = vector_of<Words>([](int lane) { return (First + lane) * Bits % 8; });
 #if MOE_AVX512
   constexpr Bytes index = vector_of<Bytes>([=](int i) { return byte_of(i / 4) + i % 4; });
-  return Words(_mm512_permutexvar_epi8(__m512i(index), load<__m512i>(stream))) >> shifts;
+  const Words bytes = load_streamed<(First + kLanes) * Bits / 8>(stream);
+  return Words(_mm512_permutexvar_epi8(__m512i(index), __m512i(bytes))) >> shifts;
 #elif MOE_AVX2 || MOE_NEON
   constexpr Bytes index =
       vector_of<Bytes>([=](int i) { return byte_of(i / 4) - byte_of(i / 16 * 4) + i % 4; });
@@ -265,6 +294,18 @@ MOE_INLINE Halves low_halves(Words words) {
   return Halves(_mm256_castsi256_si128(_mm256_permute4x64_epi64(packed, 0b1000)));
 #else
   return __builtin_convertvector(words, Halves);
+#endif
+}
+
+MOE_INLINE void store_low_bytes(uint8_t* target, Words words) {
+#if MOE_AVX512
+  store(target, _mm512_cvtepi32_epi8(__m512i(words)));
+#elif MOE_AVX2
+  store(target, _mm_cvtsi128_si64(_mm_shuffle_epi8(__m128i(low_halves(words)),
+                                                   _mm_set1_epi64x(0x0E0C0A0806040200))));
+#else
+  using Quarters = uint8_t __attribute__((vector_size(kLanes)));
+  store(target, __builtin_convertvector(words, Quarters));
 #endif
 }
 
@@ -319,33 +360,7 @@ MOE_INLINE Halves to_bfloat16(Floats values) {
   return low_halves((values == values ? rounded : bits | 0x400000) >> 16);
 }
 
-// The two ways to multiply and add. An operand's lane holds `kDepth` values, and a lane of the sum
-// gains all their products.
-struct FloatDot {
-  static constexpr int kDepth = 1;
-  static MOE_INLINE Words operand(const Floats* values) { return Words(values[0]); }
-  static MOE_INLINE Floats add(Floats sum, Words a, Words b) { return sum + Floats(a) * Floats(b); }
-};
-
 #if MOE_AVX512
-struct BFloatDot {
-  static constexpr int kDepth = 2;
-  static MOE_INLINE Words operand(const Floats* values) {
-    constexpr Shorts zip = vector_of<Shorts>([](int i) { return i / 2 + i % 2 * kLanes; });
-    const __m512bh rounded = _mm512_cvtne2ps_pbh(values[1], values[0]);
-    return Words(_mm512_permutexvar_epi16(__m512i(zip), __m512i(rounded)));
-  }
-  static MOE_INLINE Floats add(Floats sum, Words a, Words b) {
-    return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
-  }
-  // The operand whose values are the table's entries for the low four bits of each half lane.
-  static MOE_INLINE Words look_up(Floats table, Words index) {
-    const Shorts twice = shuffle<high_half_of_entry>(Shorts(table), Shorts(table));
-    return Words(_mm512_permutexvar_epi16(__m512i(index), __m512i(twice)));
-  }
-  static constexpr int high_half_of_entry(int i) { return i % 16 * 2 + 1; }
-};
-
 // Looks up the low four bits of each lane.
 MOE_INLINE Floats look_up(Floats table, Words index) {
   return _mm512_permutexvar_ps(__m512i(index), table);

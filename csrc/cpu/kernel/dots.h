@@ -1,0 +1,62 @@
+// The ways to multiply and add. An operand's lane holds `kDepth` values, and a lane of the sum
+// gains all their products.
+#pragma once
+
+#include "csrc/cpu/kernel/vector.h"
+
+namespace moe::cpu {
+namespace {
+
+struct FloatDot {
+  using Sum = Floats;
+  static constexpr int kDepth = 1;
+  static MOE_INLINE Words operand(const Floats* values) { return Words(values[0]); }
+  static MOE_INLINE Floats add(Floats sum, Words a, Words b) { return sum + Floats(a) * Floats(b); }
+};
+
+#if MOE_AVX512
+struct BFloatDot {
+  using Sum = Floats;
+  static constexpr int kDepth = 2;
+  static MOE_INLINE Words operand(const Floats* values) {
+    constexpr Shorts zip = vector_of<Shorts>([](int i) { return i / 2 + i % 2 * kLanes; });
+    const __m512bh rounded = _mm512_cvtne2ps_pbh(values[1], values[0]);
+    return Words(_mm512_permutexvar_epi16(__m512i(zip), __m512i(rounded)));
+  }
+  static MOE_INLINE Floats add(Floats sum, Words a, Words b) {
+    return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
+  }
+  // The operand whose values are the table's entries for the low four bits of each half lane.
+  static MOE_INLINE Words look_up(Floats table, Words index) {
+    const Shorts twice = shuffle<high_half_of_entry>(Shorts(table), Shorts(table));
+    return Words(_mm512_permutexvar_epi16(__m512i(index), __m512i(twice)));
+  }
+  static constexpr int high_half_of_entry(int i) { return i % 16 * 2 + 1; }
+};
+#endif
+
+#if MOE_AVX512 || MOE_AVX2 || (MOE_NEON && defined(__ARM_FEATURE_DOTPROD))
+#define MOE_BYTE_DOT 1
+
+// Unsigned codes times signed bytes.
+struct ByteDot {
+  using Sum = Ints;
+  static constexpr int kDepth = 4;
+  // For 8-bit codes, AVX2's instruction would saturate and NEON's would see a sign.
+  static constexpr bool kTakesWholeBytes = kLanes == 16;
+
+  static MOE_INLINE Ints add(Ints sum, Words codes, Words x) {
+#if MOE_AVX512
+    return Ints(_mm512_dpbusd_epi32(__m512i(sum), __m512i(codes), __m512i(x)));
+#elif MOE_AVX2
+    const __m256i pairs = _mm256_maddubs_epi16(__m256i(codes), __m256i(x));
+    return sum + Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+#else
+    return vdotq_s32(sum, int8x16_t(codes), int8x16_t(x));
+#endif
+  }
+};
+#endif
+
+}  // namespace
+}  // namespace moe::cpu
