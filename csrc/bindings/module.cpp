@@ -1,0 +1,7 @@
+#include "csrc/bindings/bindings.h"
+
+NB_MODULE(_ext, module) {
+  moe::bind_engines(module);
+  moe::bind_products(module);
+  moe::bind_routing(module);
+}

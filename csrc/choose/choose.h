@@ -1,0 +1,49 @@
+// Which kernel runs, and how its work is divided: pure functions of the problem.
+#pragma once
+
+#include <cstdint>
+#include <vector>
+
+#include "csrc/engine.h"
+#include "csrc/format.h"
+
+namespace moe {
+
+struct Problem {
+  EngineKind engine;
+  int64_t slots;
+  int experts;
+  int slots_per_token;  // A token's slots have different experts, so one token shares no weights.
+  int columns;          // Of the narrowest product.
+  int bits;             // Of the widest format.
+  bool is_float32;
+  bool lines_are_columns;
+  bool allows_tf32;
+  bool has_wgmma;
+};
+
+Plan choose_plan(const Problem& problem);
+
+// Every tile that suits the problem's engine and types, whatever its size. The chooser picks among
+// these, and so may a tuner.
+std::vector<Tile> candidate_tiles(const Problem& problem);
+
+bool choose_counts_first(int64_t slots);
+
+// Slots per threadgroup of the sort.
+int choose_sort_chunk(int slots, int experts, bool counts_first);
+
+struct Split {
+  int slot_ways;
+  int k_ways;
+};
+
+// How the SIMD groups of a direct kernel share one of its `groups` threadgroups.
+Split choose_split(const ProductParams& p, const Format& format, bool lines_are_columns,
+                   int64_t groups);
+
+int choose_band(const SlotParams& slots, const Tile& tile);
+
+int hopper_shared_bytes(const Tile& tile);
+
+}  // namespace moe

@@ -1,0 +1,42 @@
+#include <algorithm>
+
+#include "csrc/choose/choose.h"
+#include "metal/portable/routing_params.h"
+#include "metal/portable/tiles.h"
+
+namespace moe {
+
+// Alone, the sort has every threadgroup count every slot, which beats a second launch up to here.
+bool choose_counts_first(int64_t slots) { return slots > 4096; }
+
+int choose_sort_chunk(int slots, int experts, bool counts_first) {
+  // Every threadgroup reads all chunks' counts, or else all slots, so the chunks must stay few.
+  const int64_t most =
+      counts_first ? std::clamp<int64_t>(4 * int64_t(slots) / experts, 1, 128) : 16;
+  const int64_t turns = (slots + most * kSortThreads - 1) / (most * kSortThreads);
+  return int(std::max<int64_t>(turns, 2) * kSortThreads);
+}
+
+Split choose_split(const ProductParams& p, const Format& format, bool lines_are_columns,
+                   int64_t groups) {
+  // More SIMD groups hide more latency, until the launch fills any GPU without them.
+  const int most = groups >= 2048 ? kMostMatvecSimds / 2 : kMostMatvecSimds;
+  if (!lines_are_columns) return {1, most};
+
+  const int run = format.bits == 8 || format.group == 16 ? 16 : 32;
+  const int steps = std::max(1, (p.inner + kLanesPerLine * run - 1) / (kLanesPerLine * run));
+  const int slots = std::max(1, p.slots_per_output);
+  Split best{1, 1};
+  double best_cost = 0;
+  for (int slot_ways = 1; slot_ways <= std::min(most, slots); slot_ways++) {
+    for (int k_ways = 1; k_ways <= std::min(most / slot_ways, steps); k_ways++) {
+      // Steps that the slowest SIMD group takes, each new slot counting as half a step.
+      const double cost =
+          (slots + slot_ways - 1) / slot_ways * ((steps + k_ways - 1) / k_ways + 0.5);
+      if (best_cost == 0 || cost < best_cost) best = {slot_ways, k_ways}, best_cost = cost;
+    }
+  }
+  return best;
+}
+
+}  // namespace moe

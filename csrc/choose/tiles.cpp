@@ -1,0 +1,78 @@
+#include <algorithm>
+#include <limits>
+
+#include "csrc/choose/choose.h"
+
+namespace moe {
+namespace {
+
+// A tile, and the most rows per expert that it is chosen for.
+struct Rung {
+  double up_to;
+  Tile tile;
+};
+
+constexpr double kAny = std::numeric_limits<double>::infinity();
+constexpr Tile kDirect{};
+constexpr Tile kVector{Loop::vector, 4, 32};
+
+// The Apple rungs follow MLX's own choices and others' measurements, never CUDA timings. MLX moves
+// to tiles at four rows per expert, and its NAX tile grows from 32 to 64 rows at 64.
+std::vector<Rung> ladder(const Problem& problem) {
+  std::vector<Rung> rungs;
+  if (!problem.lines_are_columns) rungs.push_back({2, kDirect});
+
+  if (problem.engine == EngineKind::cuda && problem.has_wgmma && problem.lines_are_columns &&
+      !problem.is_float32) {
+    const int depth = problem.bits > 4 ? 128 : 256;
+    return {{0.3, kDirect},
+            {5, {Loop::wgmma, 8, 64, depth, 4}},
+            {11, {Loop::wgmma, 16, 64, depth, 3}},
+            {24, {Loop::wgmma, 32, 128, 128, 2}},
+            {56, {Loop::wgmma, 64, 128, 64, 2}},
+            {kAny, {Loop::wgmma, 128, 128, 64, 2}}};
+  }
+
+  if (problem.lines_are_columns) rungs = {{0.15, kDirect}, {3.99, kVector}};
+  if (problem.engine == EngineKind::cuda) {
+    rungs.insert(rungs.end(), {{16, {Loop::mma, 16, 64, 64}}, {kAny, {Loop::mma, 64, 128, 64}}});
+  } else if (problem.engine == EngineKind::nax && (!problem.is_float32 || problem.allows_tf32)) {
+    rungs.insert(rungs.end(), {{63.99, {Loop::nax, 32, 64, 64}}, {kAny, {Loop::nax, 64, 64, 64}}});
+  } else {
+    rungs.insert(rungs.end(), {{24, {Loop::simdgroup, 16, 64, 32}},
+                               {63.99, {Loop::simdgroup, 32, 64, 32}},
+                               {kAny, {Loop::simdgroup, 64, 64, 32}}});
+  }
+  return rungs;
+}
+
+}  // namespace
+
+Plan choose_plan(const Problem& problem) {
+  // The CPU groups slots inside its product.
+  if (problem.engine == EngineKind::cpu || problem.slots <= problem.slots_per_token) return {};
+  const double rows_per_expert = double(problem.slots) / problem.experts;
+  for (const Rung& rung : ladder(problem)) {
+    if (rows_per_expert > rung.up_to) continue;
+    return {rung.tile, rung.tile.loop != Loop::direct && choose_counts_first(problem.slots)};
+  }
+  return {};
+}
+
+std::vector<Tile> candidate_tiles(const Problem& problem) {
+  if (problem.engine == EngineKind::cpu) return {kDirect};
+  std::vector<Tile> tiles;
+  for (const Rung& rung : ladder(problem)) tiles.push_back(rung.tile);
+  return tiles;
+}
+
+int choose_band(const SlotParams& slots, const Tile& tile) {
+  return std::clamp(slots.count / slots.experts / tile.rows, 1, 8);
+}
+
+int hopper_shared_bytes(const Tile& tile) {
+  // A multiprocessor has 228 KB. The driver takes 1 KB of each share, and the row tables the rest.
+  return 228 * 1024 / tile.resident / 1024 * 1024 - 1024 - (8 * tile.rows + 1024) / 1024 * 1024;
+}
+
+}  // namespace moe

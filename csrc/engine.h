@@ -1,0 +1,44 @@
+#pragma once
+
+#include <optional>
+
+namespace moe {
+
+// `stock` builds nothing here: an op only validates, and Python composes MLX's own operations.
+enum class EngineKind { stock, cpu, cuda, simdgroup, nax };
+
+// The loop over K. `direct` needs no sort; the others are engines of the tiled kernel.
+enum class Loop { direct, vector, simdgroup, nax, mma, wgmma };
+
+// How a product is divided. Every field but `loop` is 0 for the direct kernels.
+struct Tile {
+  Loop loop = Loop::direct;
+  int rows = 0;
+  int lines = 0;     // Weight lines: the columns, or twice as many with a gate.
+  int depth = 0;     // Elements of K per step.
+  int resident = 0;  // wgmma only: the threadgroups that share a multiprocessor's memory.
+
+  bool operator==(const Tile&) const = default;
+};
+
+// Every choice of kernel that depends on the size of the input.
+struct Plan {
+  Tile tile;
+  bool counts_first = false;  // Whether the sort takes two launches.
+
+  bool operator==(const Plan&) const = default;
+};
+
+// What an op captures when it is built.
+struct Engine {
+  EngineKind kind = EngineKind::cpu;
+  int instruction_set = 0;   // cpu only: a position in cpu::instruction_sets().
+  bool simulated = false;    // Shaders go to the launcher hook, on a CPU stream.
+  bool self_checks = false;  // An op hands back shaders that have yet to pass their check.
+  std::optional<Plan> plan;  // Overrides the chooser, for checks, sweeps and tuning.
+
+  bool runs_shaders() const { return kind != EngineKind::cpu && kind != EngineKind::stock; }
+  bool operator==(const Engine&) const = default;
+};
+
+}  // namespace moe

@@ -1,0 +1,31 @@
+#pragma once
+
+#include <string>
+
+#include "csrc/launch/kernel.h"
+
+namespace moe {
+
+// The two texts that MLX's cuda_kernel puts before and inside the function that it declares.
+struct CudaSource {
+  std::string header;
+  std::string body;
+};
+
+// The function takes buffers b0, b1, ..., and parameters as the strides of arrays p0 and p1.
+inline CudaSource cuda_source(const Kernel& kernel, int buffers) {
+  const Shader& shader = kernel.shader;
+  // MLX writes the declaration, so the launch bounds ride in on its name.
+  const std::string function = "custom_kernel_" + kernel.name;
+  const std::string header = kernel.source + "\n#define " + function + " __launch_bounds__(" +
+                             std::to_string(shader.most_threads) +
+                             (shader.resident ? ", " + std::to_string(shader.resident) : "") +
+                             ") " + function + "\n";
+  std::string body = "#undef " + function + "\nusing namespace moe;\nmoe::" + shader.entry + "(";
+  for (int index = 0; index < buffers; index++) body += "Buffer{b" + std::to_string(index) + "}, ";
+  body += "Params<::cuda::std::array<Strides, 2>>{{p0_strides, p1_strides}}, ";
+  body += "blockIdx, __shfl_sync(~0u, threadIdx.x / 32, 0), threadIdx.x % 32);";
+  return {header, body};
+}
+
+}  // namespace moe

@@ -1,0 +1,42 @@
+#include "csrc/launch/kernel.h"
+
+#include <unordered_map>
+
+namespace moe {
+namespace {
+
+struct Registry {
+  SourceReader reader;
+  // Nodes in lazy graphs point at kernels, so none is ever freed.
+  std::unordered_map<std::string, Kernel*> kernels[3];
+};
+
+Registry& registry() {
+  static auto* instance = new Registry;
+  return *instance;
+}
+
+}  // namespace
+
+void set_source_reader(SourceReader reader) { registry() = Registry{std::move(reader), {}}; }
+
+Kernel& kernel_for(Shader shader, const Engine& engine) {
+  const bool for_cuda = engine.kind == EngineKind::cuda;
+  // A check passed in the simulator says nothing of the device.
+  auto& kernels = registry().kernels[for_cuda ? 0 : engine.simulated ? 1 : 2];
+  if (const auto found = kernels.find(shader.entry); found != kernels.end()) return *found->second;
+
+  std::string source = registry().reader(shader.file, shader.engine_file, for_cuda);
+  const std::string entry = "moe::" + shader.entry;
+  const std::string name = "moe_" + shader.entry.substr(0, shader.entry.find('<')) + "_" +
+                           std::to_string(std::hash<std::string>{}(source + entry));
+  if (!for_cuda) {
+    source += "\ntemplate [[host_name(\"" + name + "\")]] [[kernel]] decltype(" + entry + ") " +
+              entry + ";\n";
+  }
+  auto* kernel = new Kernel{std::move(shader), name, std::move(source)};
+  kernels[kernel->shader.entry] = kernel;
+  return *kernel;
+}
+
+}  // namespace moe

@@ -1,0 +1,79 @@
+// A launch in terms that suit every back end, and the launchers that carry one out.
+#pragma once
+
+#include <array>
+#include <cstring>
+#include <vector>
+
+#include "csrc/launch/kernel.h"
+#include "mlx/array.h"
+#include "mlx/stream.h"
+
+namespace moe {
+
+namespace mx = mlx::core;
+
+// A primitive's inputs by buffer index. An absent one is null.
+using Operands = std::vector<const mx::array*>;
+
+// The work of one launch: its parameters, and a run of equal threadgroups.
+struct Dispatch {
+  static constexpr size_t kMostParamBytes = 160;
+
+  template <typename Params>
+  Dispatch(const Params& from, int64_t groups, int threads)
+      : param_bytes(sizeof(Params)), groups(groups), threads(threads) {
+    static_assert(sizeof(Params) <= kMostParamBytes);
+    std::memcpy(params.data(), &from, sizeof(Params));
+  }
+
+  // Folded into rows, as flat_position in the shaders expects.
+  std::array<int, 2> grid() const {
+    constexpr int64_t kWidth = 1 << 20;
+    return {int(std::min(groups, kWidth)), int((groups + kWidth - 1) / kWidth)};
+  }
+
+  std::array<char, kMostParamBytes> params{};
+  size_t param_bytes;
+  int64_t groups;
+  int threads;
+};
+
+// Buffers are bound in order: operands, outputs, parameters. The launcher allocates the outputs.
+struct Launch {
+  Kernel& kernel;
+  const Operands& operands;
+  std::vector<mx::array>& outputs;
+  Dispatch dispatch;
+  mx::Stream stream;
+
+  // Metal wants a buffer at every index, so an absent or empty operand borrows one. The shader
+  // never reads it.
+  const mx::array& bound(size_t index) const {
+    const auto has_data = [](const mx::array* array) { return array && array->size() != 0; };
+    if (has_data(operands[index])) return *operands[index];
+    for (const mx::array* operand : operands) {
+      if (has_data(operand)) return *operand;
+    }
+    for (const mx::array& output : outputs) {
+      if (has_data(&output)) return output;
+    }
+    throw std::logic_error("a launch has nothing to write");
+  }
+};
+
+inline void allocate(std::vector<mx::array>& outputs) {
+  for (mx::array& output : outputs) output.set_data(mx::allocator::malloc(output.nbytes()));
+}
+
+// The build has one of the two: metal.cpp on macOS, cuda.cpp elsewhere.
+void launch_on_gpu(const Launch& launch);
+
+// Compiles the kernel, and throws if it fails or cannot have the threads that it needs.
+void prepare_for_gpu(Kernel& kernel);
+
+// The simulator's way in. The hook runs on the thread that evaluates, once the inputs are ready.
+void set_launch_hook(std::function<void(const Launch&)> hook);
+void launch_on_hook(const Launch& launch);
+
+}  // namespace moe

@@ -1,0 +1,36 @@
+#include "csrc/ops/checks.h"
+
+#include "csrc/primitives/dense.h"
+#include "mlx/ops.h"
+
+namespace moe {
+
+void check_ids(const char* op, const mx::array& ids, const char* name) {
+  if (!mx::issubdtype(ids.dtype(), mx::integer)) {
+    refuse(op, name, " has type ", ids.dtype(), ", but needs an integer type");
+  }
+  checked_range(op, ids.size(), 0, kMostSlots, "the size of ", name);
+}
+
+MaybeArray readable_ids(const MaybeArray& ids, const Builder& builder) {
+  if (!ids || ids->itemsize() >= 4) return dense(ids, Alignment::element, builder);
+  return dense(mx::astype(*ids, mx::int32, builder.stream), Alignment::element, builder);
+}
+
+void check_expert_map(const char* op, const MaybeArray& expert_map) {
+  if (!expert_map) return;
+  check_ids(op, *expert_map, "expert_map");
+  if (expert_map->ndim() != 1) {
+    refuse(op, "expert_map has shape ", expert_map->shape(), ", but needs one axis");
+  }
+}
+
+MaybeArray narrowed_ids(const MaybeArray& ids, const Builder& builder) {
+  if (!ids || ids->itemsize() < 8) return readable_ids(ids, builder);
+  const mx::Stream stream = builder.stream;
+  const mx::array bounded =
+      mx::minimum(mx::astype(*ids, mx::uint64, stream), mx::array(uint64_t(UINT32_MAX)), stream);
+  return readable_ids(mx::astype(bounded, mx::uint32, stream), builder);
+}
+
+}  // namespace moe

@@ -1,0 +1,29 @@
+// The ops: each validates, chooses and composes primitives. For the stock engine each only
+// validates, and returns no arrays.
+#pragma once
+
+#include "csrc/choose/choose.h"
+#include "csrc/ops/weights.h"
+
+namespace moe {
+
+using Arrays = std::vector<mx::array>;
+
+Arrays gather_qmm(Builder& builder, const mx::array& x, const Weights& weights,
+                  const MaybeArray& lhs_indices, const MaybeArray& rhs_indices, bool transpose);
+
+Arrays expert_mlp(Builder& builder, const mx::array& x, const mx::array& ids,
+                  const MaybeArray& weights, const std::optional<Weights>& gate, const Weights& up,
+                  const Weights& down, Activation activation, ActivationParams activation_params,
+                  const MaybeArray& expert_map, std::optional<mx::Dtype> type);
+
+// The six arrays of a Table.
+Arrays sort_experts(Builder& builder, const char* op, const mx::array& ids, int64_t experts,
+                    int64_t block_size, std::optional<int64_t> capacity,
+                    std::optional<int64_t> max_rows, const MaybeArray& expert_map,
+                    bool fills_with_slot_count);
+
+// What the chooser needs to know about this machine, with sizes left at zero.
+Problem problem_for(EngineKind engine, mx::Dtype type, int bits, bool lines_are_columns);
+
+}  // namespace moe

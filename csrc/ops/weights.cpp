@@ -1,0 +1,144 @@
+#include "csrc/ops/weights.h"
+
+#include "csrc/ops/checks.h"
+#include "mlx/ops.h"
+
+namespace moe {
+namespace {
+
+struct Mode {
+  const char* name;
+  Format format;  // Affine's is only a default.
+};
+
+constexpr Mode kModes[] = {{"affine", {Code::integer, 4, 64, Element::none}},
+                           {"mxfp4", {Code::e2m1, 4, 32, Element::e8m0}},
+                           {"mxfp8", {Code::e4m3, 8, 32, Element::e8m0}},
+                           {"nvfp4", {Code::e2m1, 4, 16, Element::e4m3}}};
+
+Format checked_format(const WeightNames& names, const Weights& w, std::optional<int> length) {
+  const auto& [op, prefix, weight] = names;
+  const Mode* mode = std::find_if(std::begin(kModes), std::end(kModes),
+                                  [&](const Mode& known) { return w.mode == known.name; });
+  if (mode == std::end(kModes)) {
+    refuse(op, prefix, "mode is '", w.mode, "', but needs 'affine', 'mxfp4', 'mxfp8' or 'nvfp4'");
+  }
+  Format format = mode->format;
+  if (format.code != Code::integer) {
+    if (w.bits.value_or(format.bits) != format.bits) {
+      refuse(op, prefix, "bits is ", *w.bits, ", but ", w.mode, " needs ", format.bits);
+    }
+    if (w.group_size.value_or(format.group) != format.group) {
+      refuse(op, prefix, "group_size is ", *w.group_size, ", but ", w.mode, " needs ",
+             format.group);
+    }
+    return format;
+  }
+
+  const auto is_width = [](int64_t bits) { return bits >= 1 && bits <= 8 && bits != 7; };
+  const auto is_group = [](int64_t size) { return size == 32 || size == 64 || size == 128; };
+  if (w.bits && !is_width(*w.bits)) {
+    refuse(op, prefix, "bits is ", *w.bits, ", but needs 1, 2, 3, 4, 5, 6 or 8");
+  }
+  if (w.group_size && !is_group(*w.group_size)) {
+    refuse(op, prefix, "group_size is ", *w.group_size, ", but needs 32, 64 or 128");
+  }
+  // Shapes that imply no format keep the default, and fail the checks of shape.
+  if (length && *length > 0 && w.scales.shape(-1) > 0) {
+    const int64_t bits = int64_t(w.weight.shape(-1)) * 32 / *length;
+    const int group = *length / w.scales.shape(-1);
+    if (is_width(bits)) format.bits = int(bits);
+    if (is_group(group)) format.group = group;
+  }
+  format.bits = int(w.bits.value_or(format.bits));
+  format.group = int(w.group_size.value_or(format.group));
+  return format;
+}
+
+void check_scales(const WeightNames& names, Matrix& matrix, const Weights& w, mx::Stream stream) {
+  const auto& [op, prefix, weight] = names;
+  mx::Shape shape = w.weight.shape();
+  shape.back() = matrix.length / matrix.format.group;
+  if (w.scales.shape() != shape) {
+    refuse(op, prefix, "scales has shape ", w.scales.shape(), ", but ", prefix, weight,
+           " of shape ", w.weight.shape(), " with bits=", matrix.format.bits,
+           " and group_size=", matrix.format.group, " needs ", shape);
+  }
+  const int64_t per_expert = int64_t(matrix.lines) * shape.back();
+  matrix.params = {.expert_stride = checked_range(op, per_expert, 0, INT_MAX,
+                                                  "an expert's count of ", prefix, "scales"),
+                   .line_stride = shape.back(),
+                   .group_stride = 1,
+                   .lines_per_scale = 1};
+
+  if (matrix.format.code != Code::integer) {
+    if (w.scales.dtype() != mx::uint8) {
+      refuse(op, prefix, "scales has type ", w.scales.dtype(), ", but ", w.mode, " needs uint8");
+    }
+    if (w.biases) refuse(op, prefix, "biases is given, but ", w.mode, " needs None");
+    return;
+  }
+  if (!w.biases) refuse(op, prefix, "biases is None, but affine needs one for each scale");
+  check_shape(op, *w.biases, shape, prefix, "biases");
+  const mx::Dtype type = mx::promote_types(w.scales.dtype(), w.biases->dtype());
+  check_float(op, type, prefix, "scales");
+  matrix.scales = mx::astype(w.scales, type, stream);
+  matrix.biases = mx::astype(*w.biases, type, stream);
+  matrix.format.scale = element_of(type);
+}
+
+}  // namespace
+
+Matrix checked_matrix(const WeightNames& names, const Weights& w, std::optional<int> length,
+                      const Builder& builder) {
+  const auto& [op, prefix, weight] = names;
+  check_axes(op, w.weight, 2, prefix, weight);
+  check_axes(op, w.scales, 2, prefix, "scales");
+  const Format format = checked_format(names, w, length);
+  if (w.weight.dtype() != mx::uint32) {
+    refuse(op, prefix, weight, " has type ", w.weight.dtype(), ", but needs uint32");
+  }
+  const int64_t line_bits = int64_t(w.weight.shape(-1)) * 32;
+  if (line_bits % (format.bits * format.group) != 0) {
+    refuse(op, prefix, weight, " has shape ", w.weight.shape(),
+           ", but needs rows of whole groups: ", format.group, " codes of ", format.bits,
+           " bits each");
+  }
+
+  const mx::Shape batch(w.weight.shape().begin(), w.weight.shape().end() - 2);
+  int64_t experts = 1;
+  for (const int size : batch) experts = std::min<int64_t>(experts * size, INT_MAX);
+  Matrix matrix{.codes = w.weight,
+                .scales = w.scales,
+                .bias = w.bias,
+                .global_scale = w.global_scale,
+                .format = format,
+                .experts = checked_range(op, experts, 0, kMostExperts, "the count of experts in ",
+                                         prefix, weight),
+                .lines = checked_range(op, w.weight.shape(-2), 0, kMostWidth, "the height of ",
+                                       prefix, weight),
+                .length = checked_range(op, line_bits / format.bits, 0, kMostWidth, "the width of ",
+                                        prefix, weight)};
+  check_scales(names, matrix, w, builder.stream);
+
+  if (w.bias) {
+    check_float(op, w.bias->dtype(), prefix, "bias");
+    check_shape(op, *w.bias, mx::Shape(w.weight.shape().begin(), w.weight.shape().end() - 1),
+                prefix, "bias");
+    matrix.params.bias_type = element_of(w.bias->dtype());
+  }
+  if (w.global_scale) {
+    if (w.mode != "nvfp4")
+      refuse(op, prefix, "global_scale needs mode 'nvfp4', not '", w.mode, "'");
+    if (w.global_scale->dtype() != mx::float32) {
+      refuse(op, prefix, "global_scale has type ", w.global_scale->dtype(), ", but needs float32");
+    }
+    if (experts != 1 || w.global_scale->size() != 1) {
+      check_shape(op, *w.global_scale, batch, prefix, "global_scale");
+    }
+    matrix.params.has_global_scale = 1;
+  }
+  return matrix;
+}
+
+}  // namespace moe

@@ -1,0 +1,64 @@
+#include "csrc/primitives/dense.h"
+
+#include "mlx/ops.h"
+
+namespace moe {
+namespace {
+
+// A GPU allocation starts aligned, so only a slice's offset can spoil that.
+bool is_dense(const mx::array& array, int alignment) {
+  return array.flags().row_contiguous && array.offset() % alignment == 0;
+}
+
+// mx::contiguous would copy a small slice of a large array, and keep a misaligned one.
+class Dense : public mx::UnaryPrimitive {
+ public:
+  Dense(mx::Stream stream, int alignment) : UnaryPrimitive(stream), alignment_(alignment) {}
+
+  void eval_cpu(const std::vector<mx::array>& inputs, mx::array& out) override {
+    evaluate(inputs, out, &Primitive::eval_cpu);
+  }
+
+  void eval_gpu(const std::vector<mx::array>& inputs, mx::array& out) override {
+    evaluate(inputs, out, &Primitive::eval_gpu);
+  }
+
+  std::vector<mx::Shape> output_shapes(const std::vector<mx::array>& inputs) override {
+    return {inputs[0].shape()};
+  }
+
+  bool is_equivalent(const Primitive& other) const override {
+    return alignment_ == static_cast<const Dense&>(other).alignment_;
+  }
+
+  const char* name() const override { return "MoeDense"; }
+
+ private:
+  using Evaluate = void (Primitive::*)(const std::vector<mx::array>&, std::vector<mx::array>&);
+
+  void evaluate(const std::vector<mx::array>& inputs, mx::array& out, Evaluate on_device) {
+    const mx::array& in = inputs[0];
+    if (is_dense(in, alignment_)) return out.copy_shared_buffer(in);
+    // MLX does not export its copies, so borrow a primitive that makes one. The node's hold on the
+    // input also keeps MLX from reusing the input's own buffer for the copy.
+    const mx::array node = in.flags().row_contiguous
+                               ? mx::full(in.shape(), in, in.dtype(), stream())
+                               : mx::contiguous(in, false, stream());
+    std::vector<mx::array> outputs{out};
+    (node.primitive().*on_device)(inputs, outputs);
+  }
+
+  int alignment_;
+};
+
+}  // namespace
+
+mx::array dense(const mx::array& array, Alignment wanted, const Builder& builder) {
+  const int alignment = builder.engine.runs_shaders() ? int(wanted) : 1;
+  const bool has_layout = array.status() != mx::array::unscheduled && !array.is_tracer();
+  if (has_layout && is_dense(array, alignment)) return array;
+  return mx::array(array.shape(), array.dtype(), std::make_shared<Dense>(builder.stream, alignment),
+                   {array});
+}
+
+}  // namespace moe

@@ -1,0 +1,35 @@
+#pragma once
+
+#include "csrc/format.h"
+#include "csrc/primitives/sort.h"
+
+namespace moe {
+
+// A validated stack of quantized matrices: `experts` of `lines` lines, each `length` codes long.
+struct Matrix {
+  mx::array codes;
+  mx::array scales;
+  MaybeArray biases;
+  MaybeArray bias;
+  MaybeArray global_scale;
+  Format format;
+  MatrixParams params;
+  int experts;
+  int lines;
+  int length;
+};
+
+struct ProductOptions {
+  bool lines_are_columns = true;
+  Activation activation = Activation::identity;
+  ActivationParams activation_params{};
+  mx::Dtype out_type = mx::float32;
+};
+
+// One row for each slot, in one launch. A table runs the builder's tile; without one the direct
+// kernels run, and `weights` then sums each token's rows.
+mx::array multiply(Builder& builder, const SlotArrays& slots, const std::optional<Table>& table,
+                   const Matrix& up, const Matrix* gate, const MaybeArray& weights,
+                   const ProductOptions& options);
+
+}  // namespace moe

@@ -1,0 +1,51 @@
+#pragma once
+
+#include <climits>
+
+#include "csrc/primitives/node.h"
+#include "csrc/primitives/slot_layout.h"
+
+namespace moe {
+
+// The arrays that say which expert, and which row of x, each slot has. All are dense.
+struct SlotArrays {
+  MaybeArray x;
+  MaybeArray ids;
+  MaybeArray source_ids;
+  MaybeArray expert_map;
+  SlotLayout layout;
+
+  SlotParams params() const {
+    const auto pointer = [](const MaybeArray& array) { return array ? &*array : nullptr; };
+    return layout.params(pointer(x), pointer(ids), pointer(source_ids), pointer(expert_map));
+  }
+};
+
+struct SortOptions {
+  int block = 1;
+  int capacity = INT_MAX;
+  int max_rows = INT_MAX;
+  bool fills_with_slot_count = false;  // In row_to_slot, in place of -1.
+
+  // P: room for any routing of so many slots.
+  int64_t rows(int64_t slots, int64_t experts) const {
+    const int64_t kept = std::min<int64_t>(slots, max_rows);
+    return (kept + std::min(experts, kept) * (block - 1)) / block * block;
+  }
+
+  bool operator==(const SortOptions&) const = default;
+};
+
+struct Table {
+  mx::array row_to_token;
+  mx::array row_to_slot;
+  mx::array slot_to_row;
+  mx::array offsets;
+  mx::array counts;
+  mx::array block_experts;
+};
+
+// One launch, or two if the builder's plan counts first.
+Table sort_slots(Builder& builder, const SlotArrays& slots, const SortOptions& options);
+
+}  // namespace moe

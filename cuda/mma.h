@@ -1,0 +1,110 @@
+// The cuda engine for Ampere and later, and for what the Hopper loop does not take: the shared
+// staged loop, around mma.sync.
+#pragma once
+
+#include "metal/engines/staged.h"
+
+namespace moe {
+
+// Four warps side by side, each with all rows and a quarter of the lines.
+template <int Rows, int Lines>
+struct MmaSums {
+  static constexpr int kFragmentRows = 16;
+  static constexpr int kDown = Rows / 16;
+  static constexpr int kAcross = Lines / 32;
+
+  float sums[kDown][kAcross][4];
+  int first_line;
+  int lane;
+
+  MOE_FUNC void start(int simd, int own_lane) {
+    first_line = simd * (Lines / 4);
+    lane = own_lane;
+    memset(sums, 0, sizeof(sums));
+  }
+
+  template <typename X>
+  MOE_FUNC static void multiply(float (&c)[4], const uint (&a)[4], uint b0, uint b1) {
+#define MOE_MMA(type)                                                        \
+  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                       \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+    if constexpr (is_same_v<X, half>) {
+      MOE_MMA("f16");
+    } else {
+      MOE_MMA("bf16");
+    }
+#undef MOE_MMA
+  }
+
+  // The four 8 x 8 quarters of a 16 x 16 block: top left, bottom left, top right, bottom right.
+  template <int Stride, typename X>
+  MOE_FUNC void load_block(const X* block, uint (&to)[4]) const {
+    const uint address = __cvta_generic_to_shared(block + lane % 16 * Stride + lane / 16 * 8);
+    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
+                 : "r"(address)
+                 : "memory");
+  }
+
+  template <int Depth, int Stride, typename X>
+  MOE_FUNC void add(const X* x, const X* weights, int rows) {
+    MOE_UNROLL
+    for (int k = 0; k < Depth; k += 16) {
+      uint right[kAcross / 2][4];
+      MOE_UNROLL
+      for (int j = 0; j < kAcross / 2; j++) {
+        load_block<Stride>(weights + (first_line + 16 * j) * Stride + k, right[j]);
+      }
+      MOE_UNROLL
+      for (int i = 0; i < kDown; i++) {
+        if (16 * i >= rows) continue;
+        uint left[4];
+        load_block<Stride>(x + 16 * i * Stride + k, left);
+        MOE_UNROLL
+        for (int j = 0; j < kAcross; j++) {
+          multiply<X>(sums[i][j], left, right[j / 2][j % 2], right[j / 2][j % 2 + 2]);
+        }
+      }
+    }
+  }
+
+  // MLX's quantized products keep all of float32's bits on CUDA, which the matrix units cannot.
+  template <int Depth, int Stride>
+  MOE_FUNC void add(const float* x, const float* weights, int rows) {
+    x += lane / 4 * Stride;
+    weights += (first_line + lane % 4 * 2) * Stride;
+#pragma unroll 2
+    for (int k = 0; k < Depth; k += 4) {
+      MOE_UNROLL
+      for (int r = 0; r < 2 * kDown; r++) {
+        if (8 * r >= rows) continue;
+        const float4 a = *reinterpret_cast<const float4*>(x + 8 * r * Stride + k);
+        MOE_UNROLL
+        for (int l = 0; l < 2 * kAcross; l++) {
+          const float4 b =
+              *reinterpret_cast<const float4*>(weights + (l / 2 * 8 + l % 2) * Stride + k);
+          sums[r / 2][l / 2][r % 2 * 2 + l % 2] += a.x * b.x + a.y * b.y + a.z * b.z + a.w * b.w;
+        }
+      }
+    }
+  }
+
+  template <typename P>
+  MOE_FUNC void store(const Tile<P>& tile) {
+    MOE_UNROLL
+    for (int r = 0; r < 2 * kDown; r++) {
+      MOE_UNROLL
+      for (int j = 0; j < kAcross; j++) {
+        const float* two = sums[r / 2][j] + r % 2 * 2;
+        tile.store_lines(8 * r + lane / 4, first_line + 8 * j + lane % 4 * 2, two[0], two[1]);
+      }
+    }
+  }
+};
+
+template <typename X, int Rows, int Lines, int Depth>
+using MmaEngine = StagedEngine<X, Rows, Lines, Depth, MmaSums<Rows, Lines>>;
+
+}  // namespace moe

@@ -1,0 +1,123 @@
+// Metal's words in CUDA's terms, so that the shaders compile under NVRTC. A SIMD group is a warp.
+#pragma once
+
+// Metal's attributes are unknown here. The launcher passes their values in a fixed order.
+#pragma nv_diag_suppress 1097, 2803, 177, 550, 186, 128
+
+#define device
+#define thread
+#define threadgroup
+#define constant
+#define MOE_UNROLL _Pragma("unroll")
+#define MOE_THREADGROUP_VARIABLE __shared__
+
+using uchar = unsigned char;
+using ushort = unsigned short;
+using uint = unsigned int;
+using uint32_t = unsigned int;
+using bfloat = __nv_bfloat16;
+
+template <typename To, typename From>
+__forceinline__ To as_type(From value) {
+  static_assert(sizeof(To) == sizeof(From), "as_type keeps the size");
+  To result;
+  memcpy(&result, &value, sizeof(To));
+  return result;
+}
+
+namespace metal {
+
+using cuda::std::is_same_v;
+
+namespace precise {
+__forceinline__ float exp(float value) { return expf(value); }
+__forceinline__ float log(float value) { return logf(value); }
+__forceinline__ float sqrt(float value) { return sqrtf(value); }
+__forceinline__ float tanh(float value) { return tanhf(value); }
+__forceinline__ float divide(float top, float bottom) { return __fdiv_rn(top, bottom); }
+}  // namespace precise
+
+__forceinline__ uint popcount(uint bits) { return __popc(bits); }
+
+enum class mem_flags { mem_none, mem_device, mem_threadgroup };
+__forceinline__ void threadgroup_barrier(mem_flags) { __syncthreads(); }
+__forceinline__ void simdgroup_barrier(mem_flags) { __syncwarp(); }
+
+// These need the whole warp, which is how the shaders call them.
+template <typename T>
+__forceinline__ T simd_shuffle(T value, ushort lane) {
+  return __shfl_sync(~0u, value, lane);
+}
+
+template <typename T>
+__forceinline__ T simd_shuffle_xor(T value, ushort mask) {
+  return __shfl_xor_sync(~0u, value, mask);
+}
+
+__forceinline__ float simd_sum(float value) {
+  for (int mask = 16; mask > 0; mask /= 2) value += simd_shuffle_xor(value, mask);
+  return value;
+}
+
+__forceinline__ float simd_max(float value) {
+  for (int mask = 16; mask > 0; mask /= 2) value = fmaxf(value, simd_shuffle_xor(value, mask));
+  return value;
+}
+
+__forceinline__ uint simd_max(uint value) { return __reduce_max_sync(~0u, value); }
+
+__forceinline__ int simd_prefix_exclusive_sum(int value) {
+  int sum = value;
+  for (int distance = 1; distance < 32; distance *= 2) {
+    const int earlier = __shfl_up_sync(~0u, sum, distance);
+    if (threadIdx.x % 32 >= distance) sum += earlier;
+  }
+  return sum - value;
+}
+
+struct simd_vote {
+  using vote_t = uint;
+};
+__forceinline__ uint simd_ballot(bool condition) { return __ballot_sync(~0u, condition); }
+
+enum memory_order { memory_order_relaxed };
+struct atomic_int {
+  int value;
+};
+__forceinline__ int atomic_load_explicit(const atomic_int* at, memory_order) { return at->value; }
+__forceinline__ void atomic_store_explicit(atomic_int* at, int value, memory_order) {
+  at->value = value;
+}
+__forceinline__ int atomic_fetch_add_explicit(atomic_int* at, int value, memory_order) {
+  return atomicAdd(&at->value, value);
+}
+
+}  // namespace metal
+
+namespace moe {
+
+// A buffer argument, which becomes whichever pointer the shader asks for.
+struct Buffer {
+  const void* address;
+
+  template <typename T>
+  __forceinline__ operator T*() const {
+    return static_cast<T*>(const_cast<void*>(address));
+  }
+};
+
+// The parameter bytes, which become whichever struct the shader asks for.
+template <typename Bytes>
+struct Params {
+  Bytes bytes;
+
+  template <typename T>
+  __forceinline__ operator T() const {
+    static_assert(sizeof(T) <= sizeof(Bytes), "the launcher carries too few bytes");
+    T result;
+    memcpy(&result, &bytes, sizeof(T));
+    return result;
+  }
+};
+
+}  // namespace moe

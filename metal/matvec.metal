@@ -1,0 +1,76 @@
+// The product for a few tokens: no sort, and the weighted sum over a token's experts on the spot.
+#include "metal/product/dots.h"
+#include "metal/product/operands.h"
+
+namespace moe {
+
+// A threadgroup computes kLinesPerSimd weight lines' worth of one output row.
+template <typename P>
+[[kernel]] void matvec(MOE_PRODUCT_OPERANDS(typename P::X),
+                       const device uchar* weights [[buffer(14)]],
+                       device typename P::Out* out [[buffer(15)]],
+                       const constant MatvecParams& params [[buffer(16)]],
+                       uint3 group [[threadgroup_position_in_grid]],
+                       uint simd [[simdgroup_index_in_threadgroup]],
+                       uint lane [[thread_index_in_simdgroup]]) {
+  using Lane = Dots<P, 1>;
+  constexpr int kColumns = kLinesPerSimd / P::kSides;
+  MOE_THREADGROUP_VARIABLE float shares[kMostMatvecSimds * kLinesPerSimd];
+
+  const ProductParams p = params.product;
+  const Slots slots{ids, source_ids, expert_map, p.slots};
+  const Quotient place = divided(flat_position(group), ceil_div(p.columns, kColumns));
+  if (place.whole * p.slots_per_output >= p.slots.count) return;
+  const int first_column = place.rest * kColumns;
+  const int lane_column = Lane::first_column(int(lane));
+  const int part = int(simd) % params.k_ways;
+
+  // Every step before the activation is linear, so each lane finishes and weights its own share.
+  float up_total[Lane::kColumns] = {};
+  float gate_total[Lane::kColumns] = {};
+  const bool adds_bias = part == 0 && lane % kLanesPerLine == 0;
+  for (int j = int(simd) / params.k_ways; j < p.slots_per_output; j += params.slot_ways) {
+    const int slot = int(place.whole) * p.slots_per_output + j;
+    const int expert = slots.expert(slot);
+    if (expert < 0) continue;
+    const auto up =
+        P::template matrix<typename P::Up>(MOE_PROJECTION(up, p), expert, p.inner, p.columns);
+    const auto gate =
+        P::template matrix<typename P::Gate>(MOE_PROJECTION(gate, p), expert, p.inner, p.columns);
+    const float weight =
+        p.weight_type == Element::none ? 1.0f : read_float(weights, p.weight_type, size_t(slot));
+
+    Lane dots;
+    dots.rows[0] = P::row_of(x, slots.x_row(slot), p.inner);
+    dots.run(up, gate, first_column + lane_column, part, params.k_ways, int(lane));
+    MOE_UNROLL
+    for (int c = 0; c < Lane::kColumns; c++) {
+      const int column = min(first_column + lane_column + c, p.columns - 1);
+      up_total[c] += weight * up.finish(column).share(dots.up.sums[0][c], adds_bias);
+      if (P::kGated) gate_total[c] += gate.finish(column).share(dots.gate.sums[0][c], adds_bias);
+    }
+  }
+
+  threadgroup float* own = shares + simd * kLinesPerSimd + lane_column;
+  MOE_UNROLL
+  for (int c = 0; c < Lane::kColumns; c++) {
+    const float up_sum = sum_along_line(up_total[c]);
+    const float gate_sum = P::kGated ? sum_along_line(gate_total[c]) : 0.0f;
+    if (lane % kLanesPerLine != 0) continue;
+    own[c] = up_sum;
+    if (P::kGated) own[kColumns + c] = gate_sum;
+  }
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+
+  const int column = first_column + int(lane);
+  if (simd != 0 || int(lane) >= kColumns || column >= p.columns) return;
+  float up_sum = 0.0f;
+  float gate_sum = 0.0f;
+  for (int s = 0; s < params.slot_ways * params.k_ways; s++) {
+    up_sum += shares[s * kLinesPerSimd + int(lane)];
+    if (P::kGated) gate_sum += shares[s * kLinesPerSimd + kColumns + int(lane)];
+  }
+  out[place.whole * p.columns + column] = P::output(gate_sum, up_sum, p.activation);
+}
+
+}  // namespace moe

@@ -1,0 +1,37 @@
+// What the routing kernels learn at run time.
+#pragma once
+
+#include "metal/portable/minifloat.h"
+#include "metal/portable/slots.h"
+
+namespace moe {
+
+// Threads of a sorting threadgroup, and so the experts that it can take at a time.
+MOE_CONSTANT int kSortThreads = 256;
+
+struct SortParams {
+  SlotParams slots;
+  int slots_per_token;
+  int block;     // Each expert's rows are padded to a multiple of this.
+  int capacity;  // Most slots that an expert keeps.
+  int max_rows;  // Most slots kept in all.
+  int rows;      // P.
+  int filler;    // What row_to_slot holds where there is no slot.
+  int chunk;     // Slots per threadgroup: a multiple of kSortThreads.
+  int chunks;
+  int counted;  // Whether a first launch has counted each chunk's slots.
+};
+
+MOE_CONSTANT int kRowThreads = 128;
+
+// y[t] = the sum over kept slots s of token t of weights[s] * rows[slot_to_row[s]]
+struct UnpermuteParams {
+  int tokens;
+  int slots_per_token;
+  int rows;
+  int columns;
+  int rows_are_slots;  // Whether slot s has row s, and the table only says which are kept.
+  Element weight_type;
+};
+
+}  // namespace moe

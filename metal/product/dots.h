@@ -1,0 +1,132 @@
+// Dot products of a few rows of x with a SIMD group's worth of weight lines, with no staging.
+#pragma once
+
+#include "metal/portable/tiles.h"
+#include "metal/product/matrix.h"
+
+namespace moe {
+
+// Eight lanes share a line, each taking one run of codes per step. That reads 128 adjacent bytes
+// of a 4-bit line at once, and keeps all lanes busy for lengths such as 768.
+MOE_CONSTANT int kLinesPerLane = kLinesPerSimd * kLanesPerLine / kSimdSize;
+
+MOE_FUNC float sum_along_line(float value) {
+  MOE_UNROLL
+  for (ushort mask = 1; mask < kLanesPerLine; mask *= 2) value += simd_shuffle_xor(value, mask);
+  return value;
+}
+
+// A lane's share of one matrix, and its running sums.
+template <typename F, typename X, int Rows, int Lines, int Run>
+struct LineSums {
+  using Decoder = typename F::Decoder;
+  // Correcting for the codes' offsets once per run saves an operation per weight and costs four
+  // bits of float32's 24. Several rows share that operation, and float32 input needs the bits.
+  static MOE_CONSTANT bool kDefersOffsets = F::kHasBias && Rows == 1 && sizeof(X) == 2;
+
+  Line<F> lines[Lines];
+  float sums[Rows][Lines];
+  uint words[Lines][(Run * F::kBits + 31) / 32];
+  Scale scales[Lines];
+  float partial[Rows][Lines];
+  float x_sums[Rows][Decoder::kPerWindow];
+
+  // Lines past the matrix repeat its last one, and the caller leaves their sums unused.
+  MOE_FUNC void start(Matrix<F> matrix, int first_line) thread {
+    MOE_UNROLL
+    for (int l = 0; l < Lines; l++) {
+      lines[l] = matrix.line(min(first_line + l, matrix.lines - 1));
+      MOE_UNROLL
+      for (int r = 0; r < Rows; r++) sums[r][l] = 0.0f;
+    }
+  }
+
+  MOE_FUNC void begin_run(int k) thread {
+    MOE_UNROLL
+    for (int l = 0; l < Lines; l++) {
+      lines[l].template load<Run>(k, words[l]);
+      scales[l] = lines[l].scale(k);
+    }
+    MOE_UNROLL
+    for (int r = 0; r < Rows; r++) {
+      MOE_UNROLL
+      for (int l = 0; l < Lines; l++) partial[r][l] = 0.0f;
+      MOE_UNROLL
+      for (int w = 0; w < Decoder::kPerWindow; w++) x_sums[r][w] = 0.0f;
+    }
+  }
+
+  // `x` holds eight values of each row, from code `first` of the run on.
+  MOE_FUNC void add_eight(int first, const thread float* x) thread {
+    MOE_UNROLL
+    for (int i = 0; i < 8; i++) {
+      MOE_UNROLL
+      for (int l = 0; l < Lines; l++) {
+        float weight = Decoder::raw(words[l], first + i);
+        if (F::kHasBias && !kDefersOffsets) weight -= Decoder::offset(i);
+        MOE_UNROLL
+        for (int r = 0; r < Rows; r++) partial[r][l] = fma(weight, x[8 * r + i], partial[r][l]);
+      }
+      MOE_UNROLL
+      for (int r = 0; r < Rows; r++) x_sums[r][i % Decoder::kPerWindow] += x[8 * r + i];
+    }
+  }
+
+  MOE_FUNC void end_run() thread {
+    MOE_UNROLL
+    for (int r = 0; r < Rows; r++) {
+      float x_sum = 0.0f;
+      float offsets = 0.0f;
+      MOE_UNROLL
+      for (int w = 0; w < Decoder::kPerWindow; w++) {
+        x_sum += x_sums[r][w];
+        if (kDefersOffsets) offsets = fma(Decoder::offset(w), x_sums[r][w], offsets);
+      }
+      MOE_UNROLL
+      for (int l = 0; l < Lines; l++) {
+        const float dot = (partial[r][l] - offsets) * Decoder::kFactor;
+        sums[r][l] = fma(dot, scales[l].factor, sums[r][l]);
+        if (F::kHasBias) sums[r][l] = fma(x_sum, scales[l].bias, sums[r][l]);
+      }
+    }
+  }
+};
+
+// A lane's share of the product: `kColumns` columns of up, and of gate if there is one.
+template <typename P, int Rows>
+struct Dots {
+  using X = typename P::X;
+  static MOE_CONSTANT int kColumns = kLinesPerLane / P::kSides;
+  static MOE_CONSTANT int kRun = P::Up::kRun < P::Gate::kRun ? P::Up::kRun : P::Gate::kRun;
+
+  const device X* rows[Rows];
+  LineSums<typename P::Up, X, Rows, kColumns, kRun> up;
+  LineSums<typename P::Gate, X, Rows, kColumns, kRun> gate;
+
+  MOE_FUNC static int first_column(int lane) { return lane / kLanesPerLine * kColumns; }
+
+  // Sums over every `parts`-th step along K, from step `part`. Set `rows` first.
+  MOE_FUNC void run(Matrix<typename P::Up> up_matrix, Matrix<typename P::Gate> gate_matrix,
+                    int column, int part, int parts, int lane) thread {
+    up.start(up_matrix, column);
+    gate.start(gate_matrix, column);
+    const int step = kLanesPerLine * kRun;
+    const int first = part * step + lane % kLanesPerLine * kRun;
+    for (int k = first; k < up_matrix.length; k += parts * step) {
+      up.begin_run(k);
+      if (P::kGated) gate.begin_run(k);
+      MOE_UNROLL
+      for (int i = 0; i < kRun; i += 8) {
+        float x[Rows * 8];
+        MOE_UNROLL
+        for (int r = 0; r < Rows; r++) load_floats<X, 8>(rows[r] + k + i, x + 8 * r);
+        up.add_eight(i, x);
+        if (P::kGated) gate.add_eight(i, x);
+      }
+      up.end_run();
+      if (P::kGated) gate.end_run();
+    }
+  }
+};
+
+}  // namespace moe

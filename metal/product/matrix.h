@@ -1,0 +1,113 @@
+// One expert's quantized matrix, read where it lies.
+#pragma once
+
+#include "metal/product/formats.h"
+
+namespace moe {
+
+// One packed line of a matrix.
+template <typename F>
+struct Line {
+  const device uchar* codes;
+  const device typename F::Stored* scales;
+  const device typename F::Stored* biases;
+  int group_stride;
+
+  template <int Count>
+  MOE_FUNC void load(int position, thread uint* words) const thread {
+    load_words<Count * F::kBits / 8>(codes + uint(position) / 8 * F::kBits, words);
+  }
+
+  MOE_FUNC uint scale_index(int position) const thread {
+    const uint group = uint(position) / F::kGroup;
+    return F::kBlockScaled ? group * uint(group_stride) : group;
+  }
+
+  MOE_FUNC Scale scale(int position) const thread {
+    const uint at = scale_index(position);
+    return Scale{widened(scales[at]), F::kHasBias ? widened(biases[at]) : 0.0f};
+  }
+};
+
+// What turns a column's dot product into its projection.
+struct Finish {
+  float factor;
+  float bias;
+
+  MOE_FUNC float of(float sum) const thread { return fma(sum, factor, bias); }
+  // For a sum that is split between lanes, of which one adds the bias.
+  MOE_FUNC float share(float sum, bool adds_bias) const thread {
+    return fma(sum, factor, adds_bias ? bias : 0.0f);
+  }
+};
+
+// The arrays of one projection, for all experts.
+struct Projection {
+  const device uchar* codes;
+  const device uchar* scales;
+  const device uchar* biases;
+  const device uchar* bias;
+  const device float* global_scale;
+  MatrixParams p;
+};
+
+template <typename F>
+struct Matrix {
+  Projection all;
+  int expert;
+  int lines;
+  int length;
+
+  MOE_FUNC Line<F> line(int index) const thread {
+    using Stored = typename F::Stored;
+    const size_t line_in_all = size_t(expert) * size_t(lines) + size_t(index);
+    const int scale_line = F::kBlockScaled ? index / all.p.lines_per_scale : index;
+    const size_t scale =
+        size_t(expert) * size_t(all.p.expert_stride) + size_t(scale_line * all.p.line_stride);
+    return Line<F>{all.codes + line_in_all * size_t(length / 8 * F::kBits),
+                   reinterpret_cast<const device Stored*>(all.scales) + scale,
+                   reinterpret_cast<const device Stored*>(all.biases) + scale, all.p.group_stride};
+  }
+
+  // A matrix whose lines are not the output's columns has no bias.
+  MOE_FUNC Finish finish(int column) const thread {
+    Finish result{1.0f, 0.0f};
+    if (all.p.has_global_scale != 0) result.factor = all.global_scale[expert] / kGlobalScaleUnit;
+    if (all.p.bias_type != Element::none) {
+      const size_t at = size_t(expert) * size_t(lines) + size_t(column);
+      result.bias = read_float(all.bias, all.p.bias_type, at);
+    }
+    return result;
+  }
+};
+
+// What a product is specialised on. With no gate, `GateFormat` repeats `UpFormat`.
+template <typename XType, typename OutType, typename UpFormat, typename GateFormat, bool Gated,
+          Activation Kind, bool LinesAreColumns>
+struct Product {
+  using X = XType;
+  using Out = OutType;
+  using Up = UpFormat;
+  using Gate = GateFormat;
+  static MOE_CONSTANT bool kGated = Gated;
+  static MOE_CONSTANT bool kLinesAreColumns = LinesAreColumns;
+  // Weight lines that one output column takes.
+  static MOE_CONSTANT int kSides = Gated ? 2 : 1;
+
+  MOE_FUNC static Out output(float gate, float up, ActivationParams p) {
+    return static_cast<Out>(activate<Kind, ShaderMath>(Gated ? gate : up, Gated ? up : 1.0f, p));
+  }
+
+  template <typename F>
+  MOE_FUNC static Matrix<F> matrix(Projection all, int expert, int inner, int columns) {
+    return Matrix<F>{all, expert, LinesAreColumns ? columns : inner,
+                     LinesAreColumns ? inner : columns};
+  }
+
+  // The host pads rows of x to 16 elements, which only matters when lines are not columns.
+  MOE_FUNC static const device X* row_of(const device X* x, int row, int inner) {
+    return x + size_t(row) * size_t((inner + 15) & ~15);
+  }
+};
+
+}  // namespace moe

@@ -1,0 +1,50 @@
+// A tile as an engine sees it: rows to read, matrices to decode, and the epilogue.
+#pragma once
+
+#include "metal/product/matrix.h"
+
+namespace moe {
+
+// Rows count from the tile's first row and columns from its first column.
+template <typename P>
+struct Tile {
+  using X = typename P::X;
+  using Out = typename P::Out;
+
+  const device X* x;
+  device Out* out;
+  const threadgroup int* x_rows;
+  const threadgroup int* out_rows;
+  Matrix<typename P::Up> up;
+  Matrix<typename P::Gate> gate;
+  ActivationParams activation;
+  int rows;
+  int first_column;
+  int inner;
+  int columns;  // Of the whole product.
+
+  MOE_FUNC const device X* x_row(int row) const thread { return P::row_of(x, x_rows[row], inner); }
+
+  MOE_FUNC device Out* out_row(int row) const thread {
+    return out + size_t(out_rows[row]) * size_t(columns) + first_column;
+  }
+
+  MOE_FUNC void store(int row, int column, float gate_sum, float up_sum) const thread {
+    const int at = first_column + column;
+    if (row >= rows || at >= columns) return;
+    if (P::kGated) gate_sum = gate.finish(at).of(gate_sum);
+    out_row(row)[column] = P::output(gate_sum, up.finish(at).of(up_sum), activation);
+  }
+
+  // Stores the sums of two adjacent staged lines: a gate and its up, or two plain columns.
+  MOE_FUNC void store_lines(int row, int even_line, float first, float second) const thread {
+    if (P::kGated) {
+      store(row, even_line / 2, first, second);
+    } else {
+      store(row, even_line, 0.0f, first);
+      store(row, even_line + 1, 0.0f, second);
+    }
+  }
+};
+
+}  // namespace moe

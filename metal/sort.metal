@@ -1,0 +1,206 @@
+// A stable counting sort of slots by expert. Each threadgroup places one chunk of the slots, and
+// works out for itself where every expert starts, so that none has to wait for another.
+#include "metal/common.h"
+#include "metal/portable/routing_params.h"
+
+namespace moe {
+
+MOE_CONSTANT int kSortSimds = kSortThreads / kSimdSize;
+
+MOE_FUNC int counter_value(threadgroup atomic_int* counter) {
+  return atomic_load_explicit(counter, memory_order_relaxed);
+}
+
+MOE_FUNC void set_counter(threadgroup atomic_int* counter, int value) {
+  atomic_store_explicit(counter, value, memory_order_relaxed);
+}
+
+// Counts the slots in [first, last) whose expert lies in the window. `turn` of `turns` threads.
+MOE_FUNC void count_slots(Slots slots, int first, int last, int window, int turn, int turns,
+                          threadgroup atomic_int* counters) {
+  // Loading a batch before counting it keeps several loads in flight.
+  constexpr int kBatch = 4;
+  for (int slot = first + turn; slot < last; slot += kBatch * turns) {
+    int experts[kBatch];
+    MOE_UNROLL
+    for (int i = 0; i < kBatch; i++) {
+      experts[i] = slot + i * turns < last ? slots.expert(slot + i * turns) : -1;
+    }
+    MOE_UNROLL
+    for (int i = 0; i < kBatch; i++) {
+      if (uint(experts[i] - window) >= uint(kSortThreads)) continue;
+      atomic_fetch_add_explicit(counters + (experts[i] - window), 1, memory_order_relaxed);
+    }
+  }
+}
+
+// The sum of `value` over all earlier threads, plus `carried`, which then grows by the total.
+MOE_FUNC int running_sum(int value, thread int& carried, threadgroup int* simd_totals, uint simd,
+                         uint lane) {
+  int before = simd_prefix_exclusive_sum(value);
+  if (lane == kSimdSize - 1) simd_totals[simd] = before + value;
+  threadgroup_barrier(mem_flags::mem_threadgroup);
+  before += carried;
+  MOE_UNROLL
+  for (int s = 0; s < kSortSimds; s++) {
+    if (s < int(simd)) before += simd_totals[s];
+    carried += simd_totals[s];
+  }
+  return before;
+}
+
+// The lanes that take part and have this lane's key, which is below kSortThreads.
+MOE_FUNC uint lanes_with(int key, bool takes_part) {
+  uint lanes = lanes_where(takes_part);
+  MOE_UNROLL
+  for (int bit = 1; bit < kSortThreads; bit *= 2) {
+    const uint set = lanes_where((key & bit) != 0);
+    lanes &= (key & bit) != 0 ? set : ~set;
+  }
+  return lanes;
+}
+
+// Writes chunk_counts[chunk][expert], for inputs too long for every threadgroup to count them all.
+template <int Threads>
+[[kernel]] void count_experts(
+    const device uchar* unread_x [[buffer(0)]], const device uint* ids [[buffer(1)]],
+    const device uint* source_ids [[buffer(2)]], const device uint* expert_map [[buffer(3)]],
+    device int* chunk_counts [[buffer(4)]], const constant SortParams& params [[buffer(5)]],
+    uint3 group [[threadgroup_position_in_grid]], uint simd [[simdgroup_index_in_threadgroup]],
+    uint lane [[thread_index_in_simdgroup]]) {
+  MOE_THREADGROUP_VARIABLE atomic_int counters[Threads];
+  const SortParams p = params;
+  const Slots slots{ids, source_ids, expert_map, p.slots};
+  const int thread_index = int(simd * kSimdSize + lane);
+  const int first = int(group.x) * p.chunk;
+  const int last = first + min(p.chunk, p.slots.count - first);
+
+  for (int window = 0; window < p.slots.experts; window += Threads) {
+    set_counter(counters + thread_index, 0);
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    count_slots(slots, first, last, window, thread_index, Threads, counters);
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    const int expert = window + thread_index;
+    if (expert < p.slots.experts) {
+      chunk_counts[int(group.x) * p.slots.experts + expert] =
+          counter_value(counters + thread_index);
+    }
+  }
+}
+
+template <int Threads>
+[[kernel]] void sort_experts(
+    const device uchar* unread_x [[buffer(0)]], const device uint* ids [[buffer(1)]],
+    const device uint* source_ids [[buffer(2)]], const device uint* expert_map [[buffer(3)]],
+    const device int* chunk_counts [[buffer(4)]], device int* row_to_token [[buffer(5)]],
+    device int* row_to_slot [[buffer(6)]], device int* slot_to_row [[buffer(7)]],
+    device int* offsets [[buffer(8)]], device int* counts [[buffer(9)]],
+    device int* block_experts [[buffer(10)]], const constant SortParams& params [[buffer(11)]],
+    uint3 group [[threadgroup_position_in_grid]], uint simd [[simdgroup_index_in_threadgroup]],
+    uint lane [[thread_index_in_simdgroup]]) {
+  static_assert(Threads == kSortThreads, "a thread looks after one expert of the window");
+  // A row of counters for each SIMD group's part of the chunk, then two for the slots around it.
+  MOE_THREADGROUP_VARIABLE atomic_int counters[(kSortSimds + 2) * Threads];
+  MOE_THREADGROUP_VARIABLE int starts[Threads];
+  MOE_THREADGROUP_VARIABLE int kept_counts[Threads];
+  MOE_THREADGROUP_VARIABLE int simd_totals[2 * kSortSimds];
+  threadgroup atomic_int* own = counters + simd * Threads;
+  threadgroup atomic_int* earlier = counters + kSortSimds * Threads;
+  threadgroup atomic_int* later = earlier + Threads;
+
+  const SortParams p = params;
+  const Slots slots{ids, source_ids, expert_map, p.slots};
+  const int thread_index = int(simd * kSimdSize + lane);
+  const int chunk = int(group.x);
+  const int first = chunk * p.chunk;
+  const int last = first + min(p.chunk, p.slots.count - first);
+  const int own_first = min(last, first + int(simd) * (p.chunk / kSortSimds));
+  const int own_last = min(last, own_first + p.chunk / kSortSimds);
+
+  int slots_before = 0;
+  int rows_before = 0;
+  for (int window = 0; window < p.slots.experts; window += Threads) {
+    // Count.
+    MOE_UNROLL
+    for (int s = 0; s < kSortSimds + 2; s++) set_counter(counters + s * Threads + thread_index, 0);
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+    count_slots(slots, own_first, own_last, window, int(lane), kSimdSize, own);
+    if (p.counted == 0) {
+      count_slots(slots, 0, first, window, thread_index, Threads, earlier);
+      count_slots(slots, last, p.slots.count, window, thread_index, Threads, later);
+    }
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+
+    // Turn each SIMD group's count into the rank, within the expert, of its first slot.
+    const int expert = window + thread_index;
+    int total = counter_value(earlier + thread_index);
+    int after = counter_value(later + thread_index);
+    if (p.counted != 0 && expert < p.slots.experts) {
+      for (int other = 0; other < p.chunks; other++) {
+        const int count = chunk_counts[other * p.slots.experts + expert];
+        total += other < chunk ? count : 0;
+        after += other > chunk ? count : 0;
+      }
+    }
+    MOE_UNROLL
+    for (int s = 0; s < kSortSimds; s++) {
+      const int count = counter_value(counters + s * Threads + thread_index);
+      set_counter(counters + s * Threads + thread_index, total);
+      total += count;
+    }
+
+    // Apply the limits, and lay the experts out.
+    const int wanted = min(total + after, p.capacity);
+    const int room = p.max_rows - running_sum(wanted, slots_before, simd_totals, simd, lane);
+    const int kept = max(0, min(wanted, room));
+    const int padded = ceil_div(kept, p.block) * p.block;
+    const int start = running_sum(padded, rows_before, simd_totals + kSortSimds, simd, lane);
+    starts[thread_index] = start;
+    kept_counts[thread_index] = kept;
+    if (expert < p.slots.experts && expert % p.chunks == chunk) {
+      offsets[expert] = start;
+      counts[expert] = kept;
+      for (int row = start + kept; row < start + padded; row++) {
+        row_to_token[row] = -1;
+        row_to_slot[row] = p.filler;
+      }
+    }
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+
+    // Place 32 slots at a time, in order.
+    for (int batch = own_first; batch < own_last; batch += kSimdSize) {
+      const int slot = batch + int(lane);
+      const int slot_expert = slot < own_last ? slots.expert(slot) : -1;
+      const int key = slot_expert - window;
+      const bool in_window = uint(key) < uint(Threads);
+      const uint peers = lanes_with(key, in_window);
+      const int rank =
+          in_window ? counter_value(own + key) + int(popcount(peers & ((1u << lane) - 1))) : 0;
+      simdgroup_barrier(mem_flags::mem_threadgroup);
+      if (in_window && (peers >> lane) == 1) set_counter(own + key, rank + 1);
+      simdgroup_barrier(mem_flags::mem_threadgroup);
+
+      if (in_window && rank < kept_counts[key]) {
+        const int row = starts[key] + rank;
+        slot_to_row[slot] = row;
+        row_to_slot[row] = slot;
+        row_to_token[row] = slot / p.slots_per_token;
+        if (rank % p.block == 0) block_experts[row / p.block] = slot_expert;
+      } else if (in_window || (window == 0 && slot_expert < 0 && slot < own_last)) {
+        slot_to_row[slot] = -1;
+      }
+    }
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+  }
+
+  // Rows that this routing leaves unused.
+  if (chunk == 0 && thread_index == 0) offsets[p.slots.experts] = rows_before;
+  for (uint row = uint(rows_before) + uint(chunk * Threads + thread_index); row < uint(p.rows);
+       row += uint(p.chunks * Threads)) {
+    row_to_token[row] = -1;
+    row_to_slot[row] = p.filler;
+    if (row % uint(p.block) == 0) block_experts[row / uint(p.block)] = -1;
+  }
+}
+
+}  // namespace moe

@@ -1,0 +1,30 @@
+"""Fast quantized Mixture-of-Experts layers for MLX."""
+
+from mlx_moe import _backend  # noqa: F401  (explains a wrong MLX before anything else trips on it)
+from mlx_moe._activation import Activation
+from mlx_moe._engines import engine, engines
+from mlx_moe._ops.expert_mlp import expert_mlp
+from mlx_moe._ops.gather_qmm import gather_qmm
+from mlx_moe._ops.sort import Routing, align_block_size, sort_experts
+from mlx_moe._weights import ExpertWeights
+
+__all__ = [
+    "Activation",
+    "ExpertWeights",
+    "Routing",
+    "align_block_size",
+    "engine",
+    "engines",
+    "expert_mlp",
+    "gather_qmm",
+    "sort_experts",
+]
+
+
+def __getattr__(name: str) -> object:
+    # These import NumPy or mlx.nn, which most programs need not wait for.
+    if name == "reference":
+        import importlib
+
+        return importlib.import_module(f"mlx_moe.{name}")
+    raise AttributeError(f"module 'mlx_moe' has no attribute {name!r}")

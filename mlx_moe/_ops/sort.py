@@ -1,0 +1,72 @@
+"""The routing table, in our layout and in vLLM's."""
+
+from typing import Any, NamedTuple
+
+import mlx.core as mx
+
+from mlx_moe import _ext, _samples
+from mlx_moe._dispatch import Arguments, Op
+from mlx_moe._engines import Stream
+from mlx_moe._stock import sort as stock
+
+
+class Routing(NamedTuple):
+    """P rows in expert order. All arrays are int32, with -1 for padding and dropped slots."""
+
+    row_to_token: mx.array  # [P]
+    row_to_slot: mx.array  # [P]
+    slot_to_row: mx.array  # [T, k]
+    offsets: mx.array  # [E + 1]: where each expert's padded rows start
+    counts: mx.array  # [E]: the slots that each expert keeps
+
+
+def _sample(op: str, *_: Any) -> Arguments:
+    return op, _samples.ids(700, 3, experts=300), 300, 4, 900, 1500, None, False
+
+
+_sort = Op(_ext.sort_experts, stock.sort_experts, _sample)
+
+
+def _table(stream: Stream, op: str, ids: mx.array, *options: Any) -> list[mx.array]:
+    table = _sort(stream, op, ids, *options)
+    if not _ext.is_traced(table[0]):
+        return table
+    return [mx.stop_gradient(array, stream=stream) for array in table]
+
+
+def sort_experts(
+    ids: mx.array,
+    num_experts: int,
+    *,
+    block_size: int = 1,
+    capacity: int | None = None,
+    max_rows: int | None = None,
+    expert_map: mx.array | None = None,
+    stream: Stream = None,
+) -> Routing:
+    """Sorts the slots of `ids` [T, k] by expert, keeping their order within each expert.
+
+    `expert_map` turns each id into a local one first, and an id outside [0, num_experts) is then
+    dropped. `capacity` keeps each expert's first so many slots, and `max_rows` the first so many of
+    the whole sorted list. Each expert's rows are padded to a multiple of `block_size`.
+    """
+    options = (num_experts, block_size, capacity, max_rows, expert_map, False)
+    return Routing(*_table(stream, "sort_experts", ids, *options)[:5])
+
+
+def align_block_size(
+    ids: mx.array,
+    block_size: int,
+    num_experts: int,
+    *,
+    expert_map: mx.array | None = None,
+    stream: Stream = None,
+) -> tuple[mx.array, mx.array, mx.array]:
+    """The table of `sort_experts` in the convention of vLLM and TensorRT-LLM.
+
+    Returns `sorted_ids` [P], with `ids.size` where there is no slot; `expert_ids` [P / block_size],
+    with -1 for an unused block; and `total` [1], the count of padded rows.
+    """
+    options = (num_experts, block_size, None, None, expert_map, True)
+    _, sorted_ids, _, offsets, _, expert_ids = _table(stream, "align_block_size", ids, *options)
+    return sorted_ids, expert_ids, mx.split(offsets, [num_experts], stream=stream)[1]

@@ -1,0 +1,43 @@
+"""Random problems that leave the caller's random state alone."""
+
+import mlx.core as mx
+
+from mlx_moe._weights import Fields, resolved_format
+
+EXPERTS = 3
+TOKENS = 53
+TOP_K = 2
+
+
+def normal(seed: int, *shape: int, dtype: mx.Dtype) -> mx.array:
+    return mx.random.normal(shape, key=mx.random.key(seed)).astype(dtype)
+
+
+def ids(*shape: int, experts: int = EXPERTS) -> mx.array:
+    """Ids with a dropped slot at either end of the range, and enough on one expert to fill tiles."""
+    drawn = mx.random.randint(-1, 2 * experts + 2, shape, key=mx.random.key(1))
+    return mx.where(drawn > experts, 1, drawn)
+
+
+def weights_like(
+    fields: Fields, given_length: int | None, lines: int, length: int, seed: int
+) -> Fields:
+    """Weights of another size in the same format, scaled so that products stay near 1."""
+    _, scales, biases, _, _, mode, bias, global_scale = fields
+    group_size, bits = resolved_format(fields, given_length)
+    values = normal(seed, EXPERTS, lines, length, dtype=mx.float32) * length**-0.5
+    codes, new_scales, *new_biases = mx.quantize(values, group_size, bits, mode=mode)
+    if biases is not None:
+        dtype = mx.result_type(scales, biases)
+        new_scales, biases = new_scales.astype(dtype), new_biases[0].astype(dtype)
+    if bias is not None:
+        bias = normal(seed, EXPERTS, lines, dtype=bias.dtype)
+    if global_scale is not None:
+        global_scale = 1000.0 * mx.arange(1, EXPERTS + 1)
+    return codes, new_scales, biases, group_size, bits, mode, bias, global_scale
+
+
+def ragged_length(*formats: tuple[int, int]) -> int:
+    """An odd number of the largest group, which ends inside a step along K."""
+    group_size = max(group for group, _ in formats)
+    return 256 + group_size

@@ -1,0 +1,42 @@
+"""Turns shader files into the single text that a run-time compiler takes."""
+
+import functools
+import os
+import re
+from pathlib import Path
+
+import mlx.core as mx
+
+from mlx_moe import _ext
+
+_INCLUDE = re.compile(r'^#include "([^"]+)"$', re.MULTILINE)
+# Metal takes its source as ASCII, and MLX's copyright lines are not.
+_DROPPED = re.compile(r"^#pragma once$|^// Copyright.*$", re.MULTILINE)
+
+
+def use_sources(root: Path | None = None) -> None:
+    """Has later ops read `metal/` and `cuda/` from `root`, or from their usual place."""
+    installed = Path(_ext.__file__).parent / "shaders"
+    roots = [
+        root or Path(os.environ.get("MLX_MOE_SHADERS", installed)),
+        installed,
+        Path(mx.__file__).parent / "include",
+    ]
+
+    def flattened(name: str, seen: set[str]) -> str:
+        if name in seen:
+            return ""
+        seen.add(name)
+        path = next((folder / name for folder in roots if (folder / name).is_file()), None)
+        if path is None:
+            raise FileNotFoundError(f"the shader {name} is in none of {[str(r) for r in roots]}")
+        text = _DROPPED.sub("", path.read_text(encoding="utf-8"))
+        return _INCLUDE.sub(lambda match: flattened(match[1], seen), text)
+
+    @functools.cache
+    def source(file: str, engine_file: str | None, for_cuda: bool) -> str:
+        seen: set[str] = set()
+        names = ["cuda/prelude.h" if for_cuda else None, engine_file, file]
+        return "\n".join(flattened(name, seen) for name in names if name)
+
+    _ext.set_source_reader(source)

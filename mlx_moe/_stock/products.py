@@ -1,0 +1,135 @@
+"""The quantized products."""
+
+import math
+from collections.abc import Callable
+
+import mlx.core as mx
+
+from mlx_moe._activation import KINDS
+from mlx_moe._stock.ids import batch_ids, checked
+from mlx_moe._weights import Fields, resolved_format
+
+# MLX has a tiled kernel only for sorted rows. mlx-lm sorts from this many, too.
+_SORT_FROM = 64
+
+# (x, weights, right ids, are they sorted) -> [..., M, N], with zeros or anything for an id of -1
+Multiply = Callable[[mx.array, Fields, mx.array, bool], mx.array]
+
+
+def _multiply(
+    x: mx.array,
+    fields: Fields,
+    right: mx.array,
+    is_sorted: bool,
+    left: mx.array | None = None,
+    transpose: bool = True,
+) -> mx.array:
+    w, scales, biases, group_size, bits, mode, _, global_scale = fields
+    right = mx.maximum(right, 0)
+    if mx.default_device() == mx.gpu:
+        return mx.gather_qmm(
+            *(x, w, scales, biases, left, right, transpose, group_size, bits, mode, global_scale),
+            sorted_indices=is_sorted,
+        )
+    # On the CPU, MLX sums in x's type and has no global scale.
+    wide = x.astype(mx.float32)
+    y = mx.gather_qmm(wide, w, scales, biases, left, right, transpose, group_size, bits, mode)
+    if global_scale is not None:
+        y = y * (global_scale.flatten()[right] / 2688)[..., None, None]
+    return y.astype(x.dtype)
+
+
+def gather_qmm(
+    x: mx.array,
+    fields: Fields,
+    lhs_indices: mx.array | None,
+    rhs_indices: mx.array | None,
+    transpose: bool,
+) -> list[mx.array]:
+    w, scales, biases = fields[:3]
+    if x.ndim == 1:
+        return [gather_qmm(x[None], fields, None, None, transpose)[0][0]]
+    x = x if biases is None else x.astype(mx.result_type(x, scales, biases))
+    left, right = mx.broadcast_arrays(batch_ids(lhs_indices, x), batch_ids(rhs_indices, w))
+    columns = w.shape[-2] if transpose else scales.shape[-1] * resolved_format(fields, None)[0]
+    if 0 in (right.size, x.size, w.size):
+        return [mx.zeros((*right.shape, x.shape[-2], columns), x.dtype)]
+
+    kept = ((left >= 0) & (right >= 0))[..., None, None]
+    left = mx.maximum(left, 0)
+    if right.size < _SORT_FROM or x.shape[-2] > 1:
+        return [mx.where(kept, _multiply(x, fields, right, False, left, transpose), 0)]
+    order = mx.argsort(right.flatten())
+    rows = x.reshape(-1, 1, x.shape[-1])[left.flatten()[order]]
+    y = _multiply(rows, fields, right.flatten()[order], True, None, transpose)
+    return [mx.where(kept, y[mx.argsort(order)].reshape(*right.shape, 1, columns), 0)]
+
+
+def activate(
+    gate: mx.array, up: mx.array | float, activation: tuple[int, float, float]
+) -> mx.array:
+    index, alpha, limit = activation
+    kind = KINDS[index]
+    if kind == "geglu":
+        return gate * mx.sigmoid(math.sqrt(8 / math.pi) * (gate + 0.044715 * gate**3)) * up
+    if kind == "relu2":
+        return mx.square(mx.maximum(gate, 0)) * up
+    if kind == "situ":
+        up = up if limit == math.inf else limit * mx.tanh(mx.array(up) / limit)
+        return alpha * mx.tanh(gate / alpha) * mx.sigmoid(gate) * up
+    if limit < math.inf:
+        up = mx.clip(mx.array(up), -limit, limit)
+        if kind == "swiglu_capped":
+            return mx.minimum(gate * mx.sigmoid(gate), limit) * up
+        gate = mx.minimum(gate, limit)
+    if kind == "swiglu_oai":
+        return gate * mx.sigmoid(alpha * gate) * (up + 1)
+    return gate * mx.sigmoid(gate) * up
+
+
+def expert_mlp(
+    x: mx.array,
+    ids: mx.array,
+    weights: mx.array | None,
+    gate: Fields | None,
+    up: Fields,
+    down: Fields,
+    activation: tuple[int, float, float],
+    expert_map: mx.array | None,
+    dtype: mx.Dtype | None,
+    multiply: Multiply | None = None,
+) -> list[mx.array]:
+    """With `multiply`, which then needs no sort, this is also what the gradient is taken of."""
+    dtype = dtype or x.dtype
+    columns = down[0].shape[1]
+    if 0 in (ids.size, down[0].size):
+        return [mx.zeros((*(ids.shape if weights is None else ids.shape[:-1]), columns), dtype)]
+    experts = checked(ids, up[0].shape[0], expert_map)
+    kept = (experts >= 0)[..., None]
+    rows = x[..., None, None, :]
+    sorts = multiply is None and ids.size >= _SORT_FROM
+    if sorts:
+        order = mx.argsort(experts.flatten())
+        rows = x.reshape(-1, 1, x.shape[-1])[order // ids.shape[-1]]
+        experts = experts.flatten()[order]
+
+    def project(rows: mx.array, fields: Fields) -> mx.array:
+        w, scales, biases, _, _, mode, bias, global_scale = fields
+        group_size, bits = resolved_format(fields, rows.shape[-1])
+        if biases is not None:
+            rows = rows.astype(mx.result_type(rows, scales, biases))
+        resolved = (w, scales, biases, group_size, bits, mode, None, global_scale)
+        y = (multiply or _multiply)(rows, resolved, experts, sorts)
+        return y if bias is None else y + bias[mx.maximum(experts, 0)][..., None, :]
+
+    first = project(rows, up).astype(mx.float32)
+    if gate is None:
+        hidden = activate(first, 1.0, activation)
+    else:
+        hidden = activate(project(rows, gate).astype(mx.float32), first, activation)
+    y = project(hidden.astype(x.dtype), down)
+    y = (y[mx.argsort(order)] if sorts else y).reshape(*ids.shape, columns)
+    y = mx.where(kept, y, 0)
+    if weights is not None:
+        y = (y * mx.where(kept, weights[..., None].astype(mx.float32), 0)).sum(-2)
+    return [y.astype(dtype)]

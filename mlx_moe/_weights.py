@@ -1,0 +1,77 @@
+"""A projection's quantized weights, for all experts."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+import mlx.core as mx
+
+# What the extension takes: the fields of ExpertWeights, in order.
+Fields = tuple[
+    mx.array,
+    mx.array,
+    mx.array | None,
+    int | None,
+    int | None,
+    str,
+    mx.array | None,
+    mx.array | None,
+]
+
+_DEFAULT_FORMATS = {"affine": (64, 4), "mxfp4": (32, 4), "mxfp8": (32, 8), "nvfp4": (16, 4)}
+
+
+@dataclass(slots=True, eq=False)
+class ExpertWeights:
+    """Arrays in MLX's own layout, held by reference. The op that takes them validates them.
+
+    `weight` is [E, N, K * bits / 32], `scales` and `biases` are [E, N, K / group_size], `bias` is
+    [E, N] and `global_scale` is [E]. `group_size` and `bits` follow from the shapes when None.
+    """
+
+    weight: mx.array
+    scales: mx.array
+    biases: mx.array | None = None
+    _: KW_ONLY
+    group_size: int | None = None
+    bits: int | None = None
+    mode: str = "affine"
+    bias: mx.array | None = None
+    global_scale: mx.array | None = None
+
+    @classmethod
+    def from_module(cls, layer: Any) -> "ExpertWeights":
+        """The weights of a layer such as mlx-lm's `QuantizedSwitchLinear`."""
+        if not isinstance(layer, dict) or "scales" not in layer:
+            raise ValueError(
+                f"layer is a {type(layer).__name__} with no scales, but needs to be quantized"
+            )
+        return cls(
+            layer["weight"],
+            layer["scales"],
+            layer.get("biases"),
+            group_size=layer.group_size,
+            bits=layer.bits,
+            mode=layer.mode,
+            bias=layer.get("bias"),
+            global_scale=layer.get("global_scale"),
+        )
+
+    def fields(self) -> Fields:
+        return (
+            self.weight,
+            self.scales,
+            self.biases,
+            self.group_size,
+            self.bits,
+            self.mode,
+            self.bias,
+            self.global_scale,
+        )
+
+
+def resolved_format(fields: Fields, length: int | None) -> tuple[int, int]:
+    """The group size and bits of validated weights whose lines hold `length` codes, if known."""
+    weight, scales, _, group_size, bits, mode, *_ = fields
+    if length and mode == "affine":
+        return length // scales.shape[-1], weight.shape[-1] * 32 // length
+    return group_size or _DEFAULT_FORMATS[mode][0], bits or _DEFAULT_FORMATS[mode][1]

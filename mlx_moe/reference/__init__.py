@@ -1,0 +1,21 @@
+"""Every op in plain NumPy.
+
+Each function has its op's signature, less `stream`. It takes MLX or NumPy arrays, and returns NumPy
+arrays, with sums in float64.
+"""
+
+from mlx_moe.reference.arrays import rounded, to_numpy
+from mlx_moe.reference.formats import dequantize
+from mlx_moe.reference.products import activate, expert_mlp, gather_qmm
+from mlx_moe.reference.sort import align_block_size, sort_experts
+
+__all__ = [
+    "activate",
+    "align_block_size",
+    "dequantize",
+    "expert_mlp",
+    "gather_qmm",
+    "rounded",
+    "sort_experts",
+    "to_numpy",
+]

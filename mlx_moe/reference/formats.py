@@ -1,0 +1,53 @@
+"""The weight formats."""
+
+from typing import Any
+
+import numpy as np
+
+from mlx_moe._weights import ExpertWeights, resolved_format
+from mlx_moe.reference.arrays import Array, to_numpy, wide
+
+E2M1 = np.array([sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
+E8M0 = np.append(2.0 ** np.arange(-127, 128), np.nan)
+E4M3 = np.array(
+    [
+        sign
+        * (np.nan if code == 127 else (code % 8 + 8 * (code > 7)) * 2.0 ** (max(code // 8, 1) - 10))
+        for sign in (1.0, -1.0)
+        for code in range(128)
+    ]
+)
+
+
+def _unpack(words: Array, bits: int) -> Array:
+    """Eight codes fill `bits` bytes of the little-endian stream."""
+    stream = np.ascontiguousarray(words).view(np.uint8)
+    eights = np.zeros((*stream.shape[:-1], stream.shape[-1] // bits, 8), np.uint8)
+    eights[..., :bits] = stream.reshape(*eights.shape[:-1], bits)
+    shifted = eights.view("<u8") >> (np.arange(8, dtype=np.uint64) * np.uint64(bits))
+    codes = shifted.astype(np.uint8) & np.uint8(2**bits - 1)
+    return codes.reshape(*stream.shape[:-1], eights.shape[-2] * 8)
+
+
+def dequantize(weights: ExpertWeights, expert: int, length: int | None = None) -> Array:
+    """One expert's matrix in float64. `expert` is a flat position in the batch axes.
+
+    `length`, the codes in a line, settles a group size and bit width that are None.
+    """
+
+    def own(array: Any) -> Any:
+        return array[tuple(int(i) for i in np.unravel_index(expert, array.shape[:-2]))]
+
+    group_size, bits = resolved_format(weights.fields(), length)
+    codes = _unpack(to_numpy(own(weights.weight)), bits)
+    codes = codes.reshape(len(codes), codes.shape[1] // group_size, group_size)
+    scales = to_numpy(own(weights.scales))[..., None]
+    if weights.mode == "affine":
+        values = codes * wide(scales) + wide(own(weights.biases))[..., None]
+    else:
+        values = (E4M3 if weights.mode == "mxfp8" else E2M1)[codes]
+        values = values * (E4M3 if weights.mode == "nvfp4" else E8M0)[scales]
+    if weights.global_scale is not None:
+        values = values * wide(weights.global_scale).flat[expert] / 2688
+    matrix: Array = values.reshape(len(values), values.shape[1] * group_size)
+    return matrix

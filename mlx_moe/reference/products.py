@@ -1,0 +1,116 @@
+"""The quantized products."""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from mlx_moe._activation import Activation, as_activation
+from mlx_moe._weights import ExpertWeights, resolved_format
+from mlx_moe.reference.arrays import Array, checked_ids, rounded, wide
+from mlx_moe.reference.formats import dequantize
+
+
+def gather_qmm(
+    x: Any,
+    w: Any,
+    /,
+    scales: Any,
+    biases: Any = None,
+    lhs_indices: Any = None,
+    rhs_indices: Any = None,
+    transpose: bool = True,
+    group_size: int | None = None,
+    bits: int | None = None,
+    mode: str = "affine",
+    global_scale: Any = None,
+    *,
+    sorted_indices: bool = False,
+    absolute: bool = False,
+) -> Array:
+    """With `absolute`, returns the sums of |x||w|, by which rounding errors are bounded."""
+    weights = ExpertWeights(
+        w, scales, biases, group_size=group_size, bits=bits, mode=mode, global_scale=global_scale
+    )
+    rows = np.atleast_2d(wide(x))
+
+    def positions(ids: Any, batch: tuple[int, ...]) -> Array:
+        count = math.prod(batch)
+        return np.arange(count).reshape(batch) if ids is None else checked_ids(ids, count)
+
+    left, right = np.broadcast_arrays(
+        positions(lhs_indices, rows.shape[:-2]), positions(rhs_indices, w.shape[:-2])
+    )
+    right = np.where(left < 0, -1, right)
+    rows = rows.reshape(math.prod(rows.shape[:-2]), *rows.shape[-2:])
+    length = scales.shape[-1] * resolved_format(weights.fields(), None)[0]
+    y = np.zeros((*right.shape, rows.shape[-2], w.shape[-2] if transpose else length))
+    for expert in np.unique(right[right >= 0]):
+        matrix = dequantize(weights, expert)
+        operands = rows[left[right == expert]], matrix.T if transpose else matrix
+        a, b = map(np.abs, operands) if absolute else operands
+        y[right == expert] = np.tensordot(a, b, 1)
+    return y[0] if x.ndim == 1 else y
+
+
+def _sigmoid(values: Array) -> Array:
+    result: Array = np.exp(-np.logaddexp(0, -values))
+    return result
+
+
+def activate(gate: Array, up: Array | float, activation: str | Activation) -> Array:
+    activation = as_activation(activation)
+    _, alpha, limit = activation.fields
+    capped, clipped = np.minimum(gate, limit), np.clip(up, -limit, limit)
+    formulas = {
+        "swiglu": lambda: capped * _sigmoid(capped) * clipped,
+        "swiglu_oai": lambda: capped * _sigmoid(alpha * capped) * (clipped + 1),
+        "swiglu_capped": lambda: np.minimum(gate * _sigmoid(gate), limit) * clipped,
+        "geglu": lambda: (
+            gate / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (gate + 0.044715 * gate**3))) * up
+        ),
+        "situ": lambda: (
+            alpha
+            * np.tanh(gate / alpha)
+            * _sigmoid(gate)
+            * (up if limit == np.inf else limit * np.tanh(up / limit))
+        ),
+        "relu2": lambda: np.maximum(gate, 0) ** 2 * up,
+    }
+    result: Array = formulas[activation.kind]()  # type: ignore[no-untyped-call]
+    return result
+
+
+def expert_mlp(
+    x: Any,
+    ids: Any,
+    weights: Any,
+    *,
+    gate: ExpertWeights | None,
+    up: ExpertWeights,
+    down: ExpertWeights,
+    activation: str | Activation = "swiglu",
+    expert_map: Any = None,
+    dtype: Any = None,
+) -> Array:
+    """The hidden activation is rounded to x's type. The result is not, whatever `dtype` is."""
+    experts = checked_ids(ids, up.weight.shape[0], expert_map)
+    rows = np.broadcast_to(wide(x)[..., None, :], (*experts.shape, x.shape[-1]))
+
+    def project(inputs: Array, projection: ExpertWeights, expert: int) -> Array:
+        outputs: Array = inputs @ dequantize(projection, expert, inputs.shape[-1]).T
+        return outputs if projection.bias is None else outputs + wide(projection.bias[expert])
+
+    y = np.zeros((*experts.shape, down.weight.shape[1]))
+    for expert in np.unique(experts[experts >= 0]).tolist():
+        inputs = rows[experts == expert]
+        first = project(inputs, up, expert)
+        if gate is None:
+            hidden = activate(first, 1.0, activation)
+        else:
+            hidden = activate(project(inputs, gate, expert), first, activation)
+        y[experts == expert] = project(rounded(hidden, x.dtype), down, expert)
+    if weights is None:
+        return y
+    summed: Array = (y * np.where(experts >= 0, wide(weights), 0)[..., None]).sum(-2)
+    return summed

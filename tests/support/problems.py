@@ -1,0 +1,118 @@
+"""Random inputs."""
+
+from typing import NamedTuple
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_moe import ExpertWeights
+
+DTYPES = (mx.bfloat16, mx.float16, mx.float32)
+
+
+class Format(NamedTuple):
+    mode: str
+    bits: int
+    group: int
+
+    def __str__(self):
+        return f"affine{self.bits}g{self.group}" if self.mode == "affine" else self.mode
+
+
+AFFINE4, AFFINE8 = Format("affine", 4, 64), Format("affine", 8, 64)
+MXFP4, MXFP8, NVFP4 = Format("mxfp4", 4, 32), Format("mxfp8", 8, 32), Format("nvfp4", 4, 16)
+FORMATS = (
+    *(Format("affine", bits, group) for bits in (1, 2, 3, 4, 5, 6, 8) for group in (32, 64, 128)),
+    *(MXFP4, MXFP8, NVFP4),
+)
+# Each decoder once, with the shortest group that it allows.
+DECODERS = tuple(format for format in FORMATS if format.group <= 32)
+
+
+def evaluated(values, dtype=None):
+    array = mx.array(values) if dtype is None else mx.array(values).astype(dtype)
+    mx.eval(array)
+    return array
+
+
+def normal(rng, *shape, dtype=mx.bfloat16):
+    return evaluated(rng.standard_normal(shape, np.float32), dtype)
+
+
+def weights(rng, shape, format=AFFINE4, dtype=mx.bfloat16, *, bias=False, global_scale=True):
+    """Any codes at all, with scales of both signs, so that a product of unit inputs is near 1."""
+    *outer, length = shape
+    words = rng.integers(0, 2**32, (*outer, length * format.bits // 32), np.uint32)
+    groups = (*outer, length // format.group)
+    size = max(length, 1) ** -0.5
+    made = ExpertWeights(None, None, group_size=format.group, bits=format.bits, mode=format.mode)
+    if format.mode == "affine":
+        scales = rng.uniform(1, 4, groups) * rng.choice([-1, 1], groups) * size / 2**format.bits
+        biases = -scales * (2**format.bits - 1) * rng.uniform(0.3, 0.7, groups)
+        made.scales, made.biases = evaluated(scales, dtype), evaluated(biases, dtype)
+    elif format.mode == "nvfp4":
+        made.scales = evaluated(
+            rng.integers(0, 0x20, groups, np.uint8) + np.uint8(0x58 * global_scale)
+        )
+        if global_scale:
+            made.global_scale = evaluated(rng.uniform(4, 12, outer[:-1]) * size, mx.float32)
+    else:
+        middle = 127 + round(np.log2(size)) - (2 if format.mode == "mxfp4" else 7)
+        made.scales = evaluated(rng.integers(middle - 1, middle + 2, groups, np.uint8))
+    if format.mode == "mxfp8":
+        codes = words.view(np.uint8)
+        codes[codes & 0x7F == 0x7F] = 0
+    made.weight = evaluated(words)
+    if bias:
+        made.bias = normal(rng, *outer, dtype=dtype)
+    return made
+
+
+def quantized(made):
+    """The arguments of gather_qmm for these weights."""
+    options = {"group_size": made.group_size, "bits": made.bits, "mode": made.mode}
+    return (made.weight, made.scales, made.biases), options | {"global_scale": made.global_scale}
+
+
+def layer(rng, experts, width, hidden, formats=(AFFINE4,) * 3, dtype=mx.bfloat16, **options):
+    gate, up, down = formats
+    return {
+        "gate": gate and weights(rng, (experts, hidden, width), gate, dtype, **options),
+        "up": weights(rng, (experts, hidden, width), up, dtype, **options),
+        "down": weights(rng, (experts, width, hidden), down, dtype, **options),
+    }
+
+
+def skewed_ids(rng, shape, experts):
+    """Half of the slots go to one expert and some are dropped, so tiles are full, short and empty."""
+    ids = rng.integers(-1, experts + 1, shape)
+    return evaluated(np.where(rng.random(shape) < 0.5, experts // 2, ids).astype(np.int32))
+
+
+def routed(rng, tokens, top_k, experts, width, dtype=mx.bfloat16):
+    """x, ids and routing weights."""
+    routing_weights = evaluated(rng.uniform(0.1, 1, (tokens, top_k)), dtype)
+    x = normal(rng, tokens, width, dtype=dtype)
+    return x, skewed_ids(rng, (tokens, top_k), experts), routing_weights
+
+
+def misaligned(array):
+    """The same values, contiguous, one element past an aligned address."""
+    padded = mx.concatenate([mx.zeros(1, array.dtype), array.flatten()])
+    view = padded[1:].reshape(array.shape)
+    mx.eval(view)
+    return view
+
+
+def transposed_in_memory(array):
+    view = mx.contiguous(array.T).T
+    mx.eval(view)
+    return view
+
+
+def amid(array, filler):
+    """The same values, aligned, with `filler` right before and after them."""
+    fence = mx.full(64, filler, array.dtype)
+    view = mx.concatenate([fence, array.flatten(), fence])[64:-64].reshape(array.shape)
+    mx.eval(view)
+    return view

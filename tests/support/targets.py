@@ -1,0 +1,84 @@
+"""The engines under test: this machine's own, the stock path, and the simulated Metal engines."""
+
+import os
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+
+import mlx.core as mx
+import pytest
+
+import mlx_moe
+from mlx_moe import _engines, _ext
+
+SIMULATED = ("sim:nax", "sim:simdgroup")
+
+
+def names():
+    gpus = [name for name in mlx_moe.engines() if name != "cpu"]
+    return [*gpus, *(f"cpu:{name}" for name in _ext.instruction_sets()), "stock", *SIMULATED]
+
+
+def kind_of(name):
+    return name.removeprefix("sim:").partition(":")[0]
+
+
+def tiles(name, dtype=mx.bfloat16, bits=4, transpose=True):
+    if kind_of(name) in ("cpu", "stock"):
+        return [None]
+    return _ext.candidate_tiles(_ext.EngineKind[kind_of(name)], dtype, bits, transpose)
+
+
+def most_tiles(name):
+    return max(len(tiles(name, dtype)) for dtype in (mx.bfloat16, mx.float32))
+
+
+@dataclass
+class Target:
+    name: str
+    run: object = None
+
+    @property
+    def kind(self):
+        return kind_of(self.name)
+
+    @property
+    def is_simulated(self):
+        return self.name in SIMULATED
+
+    @property
+    def on_gpu(self):
+        return self.kind != "cpu" and not self.is_simulated and mx.default_device() == mx.gpu
+
+    @property
+    def stream(self):
+        return mx.gpu if self.on_gpu else mx.cpu
+
+    def forced(self, rung, dtype=mx.bfloat16, bits=4, transpose=True, counts_first=False):
+        ladder = tiles(self.name, dtype, bits, transpose)
+        if rung >= len(ladder):
+            pytest.skip(f"{self.name} has only {len(ladder)} tiles for this type and layout")
+        if ladder[rung] is None:
+            return nullcontext()
+        return _engines.planned(_ext.Plan(ladder[rung], counts_first))
+
+    def needs_memory(self, gigabytes):
+        info = mx.device_info(mx.gpu) if self.on_gpu else {}
+        host = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+        # Two workers may each be in a large test.
+        available = info.get("total_memory", info.get("max_recommended_working_set_size", host)) / 2
+        if available < gigabytes * 2**30:
+            pytest.skip(
+                f"needs {gigabytes} GiB, and this machine has {available / 2**30:.0f} to spare"
+            )
+
+
+@contextmanager
+def entered(name):
+    if name in SIMULATED:
+        from metalsim import simulate
+
+        with mx.stream(mx.cpu), simulate(kind_of(name)) as run:
+            yield Target(name, run)
+    else:
+        with mlx_moe.engine(name):
+            yield Target(name)
