@@ -34,7 +34,14 @@ void launch_on_gpu(const Launch& launch) {
   for (; index < int(launch.operands.size()); index++) {
     encoder.set_input_array(launch.bound(index), index);
   }
-  for (mx::array& output : launch.outputs) encoder.set_output_array(output, index++);
+  for (mx::array& output : launch.outputs) {
+    // An empty output has no Metal buffer, so it borrows one like an empty operand.
+    if (output.size() == 0) {
+      encoder.set_input_array(launch.bound(0), index++);
+    } else {
+      encoder.set_output_array(output, index++);
+    }
+  }
   encoder.set_bytes(launch.dispatch.params.data(), int(launch.dispatch.param_bytes), index);
 
   const auto [width, height] = launch.dispatch.grid();
