@@ -1,5 +1,9 @@
 // A decoder turns codes into unscaled values. Each lane of its input holds `kPerLane` consecutive
 // codes, and value<J> gives code J of every lane. The loops know nothing else about a format.
+// For codes of up to six bits, entry(code) gives the same for tables, ignoring any higher bits.
+//
+// A decoder may also offer amplified<J>, which is value<J> times a power of two, gain(J), if that
+// takes fewer instructions. The matrix-vector loop then divides x by the gain.
 #pragma once
 
 #include "csrc/cpu/kernel/vector.h"
@@ -19,6 +23,12 @@ struct Packing {
   static MOE_INLINE Words load_chunk(const uint8_t* codes) {
     return load_fields<kPerLane * Bits>(codes);
   }
+
+  // Moves the later half of each lane's codes to its upper 16 bits.
+  static MOE_INLINE Words split_evenly(Words codes) {
+    constexpr int kGap = 16 - kPerLane / 2 * Bits;
+    return (codes & 0xFFFF) | (codes << kGap & 0xFFFF0000);
+  }
 };
 
 template <int Bits>
@@ -26,14 +36,13 @@ struct IntegerDecoder : Packing<Bits> {
   static constexpr bool kHasBias = true;
   static constexpr uint32_t kMask = (1u << Bits) - 1;
 
-  static MOE_INLINE Floats table() {
-    return vector_of<Floats>([](int code) { return code & kMask; });
-  }
+  static MOE_INLINE float entry(int code) { return float(code & kMask); }
 
   template <int J>
   static MOE_INLINE Floats value(Words codes) {
 #if MOE_AVX512
-    if constexpr (Bits <= 4) return look_up(table(), codes >> J * Bits);
+    if constexpr (Bits <= 4)
+      return look_up_nibble([](int i) MOE_LAMBDA { return entry(i); }, codes >> J * Bits);
 #endif
     return to_floats(codes >> J * Bits & kMask);
   }
@@ -46,12 +55,12 @@ struct IntegerDecoder : Packing<Bits> {
     return codes >> J * Bits & kMask * 0x01010101;
   }
 
-  // value<J> times 2^raise(J). Masking a code where it lies saves most shifts, and a loop that can
-  // divide x by the same power of two gets that for nothing.
+  // Masking a code where it lies saves most shifts.
   static constexpr int raise(int j) { return j % (Packing<Bits>::kPerLane / 2) * Bits; }
+  static constexpr float gain(int j) { return float(1 << raise(j)); }
 
   template <int J>
-  static MOE_INLINE Floats raised_value(Words codes) {
+  static MOE_INLINE Floats amplified(Words codes) {
     return to_floats(codes >> (J * Bits - raise(J)) & kMask << raise(J));
   }
 };
@@ -59,14 +68,12 @@ struct IntegerDecoder : Packing<Bits> {
 struct E2m1Decoder : Packing<4> {
   static constexpr bool kHasBias = false;
 
-  static MOE_INLINE Floats table() {
-    return vector_of<Floats>([](int code) MOE_LAMBDA { return from_e2m1(code); });
-  }
+  static MOE_INLINE float entry(int code) { return from_e2m1(code & 15); }
 
 #if MOE_AVX512
   template <int J>
   static MOE_INLINE Floats value(Words codes) {
-    return look_up(table(), codes >> 4 * J);
+    return look_up_nibble([](int i) MOE_LAMBDA { return entry(i); }, codes >> 4 * J);
   }
 #else
   // Looks up the two bytes of each value's bfloat16 and zips them. All but the last step is common
@@ -83,8 +90,7 @@ struct E2m1Decoder : Packing<4> {
 
   template <int Byte>
   static MOE_INLINE Bytes table_byte() {
-    return vector_of<Bytes>([](int i)
-                                MOE_LAMBDA { return bits_of(from_e2m1(i % 16)) >> 8 * Byte; });
+    return vector_of<Bytes>([](int i) MOE_LAMBDA { return bits_of(entry(i)) >> 8 * Byte; });
   }
 
   template <int Half>
@@ -94,17 +100,20 @@ struct E2m1Decoder : Packing<4> {
 #endif
 };
 
-// With its exponent one bit lower, an e4m3 code is the float16 of 1/256 of its value, subnormals
-// included.
 struct E4m3Decoder : Packing<8> {
   static constexpr bool kHasBias = false;
 
   template <int J>
   static MOE_INLINE Floats value(Words codes) {
-    Words pair = Words(Shorts(J % 2 ? codes : codes << 8) >> 1) & 0xBF80BF80;
-    // Only NaN's seven ones carry into the exponent's top bit, which makes it float16's NaN.
-    pair |= (pair + 0x00800080) & 0x40004000;
-    return from_float16(low_halves(J < 2 ? pair : pair >> 16)) * 256.0f;
+    return amplified<J>(codes) / kE4m3Gain;
+  }
+
+  static constexpr float gain(int) { return kE4m3Gain; }
+
+  template <int J>
+  static MOE_INLINE Floats amplified(Words codes) {
+    const UnsignedShorts pair = e4m3_as_float16(UnsignedShorts(J % 2 ? codes : codes << 8));
+    return from_float16(halves_of<J / 2>(Words(pair)));
   }
 };
 

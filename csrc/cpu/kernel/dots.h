@@ -3,9 +3,13 @@
 #pragma once
 
 #include "csrc/cpu/kernel/vector.h"
+#include "metal/portable/minifloat.h"
 
 namespace moe::cpu {
 namespace {
+
+// The widest codes that two vectors of bfloat16 can hold a table for.
+constexpr int kMostTableBits = 6;
 
 struct FloatDot {
   using Sum = Floats;
@@ -26,12 +30,18 @@ struct BFloatDot {
   static MOE_INLINE Floats add(Floats sum, Words a, Words b) {
     return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
   }
-  // The operand whose values are the table's entries for the low four bits of each half lane.
-  static MOE_INLINE Words look_up(Floats table, Words index) {
-    const Shorts twice = shuffle<high_half_of_entry>(Shorts(table), Shorts(table));
-    return Words(_mm512_permutexvar_epi16(__m512i(index), __m512i(twice)));
+  // The operand whose values are the decoder's entries for the code that starts each half lane.
+  template <typename Decoder>
+  static MOE_INLINE Words look_up(Words codes) {
+    static_assert(Decoder::kBits <= kMostTableBits);
+    const auto table = [](int first) MOE_LAMBDA {
+      return __m512i(vector_of<Shorts>(
+          [=](int i) MOE_LAMBDA { return bits_of(Decoder::entry(first + i)) >> 16; }));
+    };
+    if constexpr (Decoder::kBits <= 5)
+      return Words(_mm512_permutexvar_epi16(__m512i(codes), table(0)));
+    return Words(_mm512_permutex2var_epi16(table(0), __m512i(codes), table(32)));
   }
-  static constexpr int high_half_of_entry(int i) { return i % 16 * 2 + 1; }
 };
 #endif
 

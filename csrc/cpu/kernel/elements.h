@@ -42,7 +42,9 @@ void widen(float* __restrict target, const void* array, Element type, int64_t fi
   } else if (type == Element::e8m0) {
     for (int64_t i = 0; i < count; ++i) target[i] = from_e8m0(source[i]);
   } else {
-    for (int64_t i = 0; i < count; ++i) target[i] = from_e4m3(source[i]);
+    widen_vectors<Quarters>(target, source, count, [](Quarters q) {
+      return from_float16(e4m3_as_float16(to_halves(q) << 8)) / kE4m3Gain;
+    });
   }
 }
 

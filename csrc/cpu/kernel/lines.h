@@ -84,7 +84,10 @@ class Lines {
     const int64_t bytes = length * format().bits / 8, skipped = int64_t(start) * format().bits / 8;
     block.line_bytes = round_up(bytes, kCacheLine) | kCacheLine;
     uint8_t* copy = reserve<uint8_t>(scratch, Scratch::codes, lines * block.line_bytes + kOverread);
+    constexpr int kLinesAhead = 8;
     for (int line = 0; line < lines; ++line) {
+      const uintptr_t later = address(first + line + kLinesAhead) + skipped;
+      for (int at = 0; at < bytes; at += kCacheLine) prefetch<Cache::first>(later + at);
       copy_bytes(copy + line * block.line_bytes, matrix_.codes + offset(first + line) + skipped,
                  bytes);
     }
@@ -138,6 +141,8 @@ class Lines {
     for (int line = first; line < first + lines; ++line, target += groups) {
       const int64_t index = scale_index(line, first_group);
       if (adjacent) {
+        prefetch<Cache::second>(uintptr_t(array) +
+                                scale_index(line + lines, first_group) * size_of(type));
         widen(target, array, type, index, groups);
         continue;
       }

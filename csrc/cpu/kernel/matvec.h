@@ -45,7 +45,7 @@ class Matvec {
   static constexpr int kChunk = Decoder::kChunk, kPerLane = Decoder::kPerLane;
   static constexpr int kSteps = kPerLane / Dot::kDepth;
   static constexpr bool kInt8 = Dot::kDepth == 4;
-  static constexpr bool kRaised = Dot::kDepth == 1 && requires { Decoder::raise(0); };
+  static constexpr bool kAmplified = Dot::kDepth == 1 && requires { Decoder::gain(0); };
   // A chunk of x has an operand for each step and, if it is quantized, its lanes' scales.
   static constexpr int kOperands = kSteps + kInt8;
 
@@ -55,9 +55,9 @@ class Matvec {
     if constexpr (kInt8) {
       return Decoder::template bytes<J>(codes);
     } else if constexpr (Dot::kDepth == 2) {
-      return Dot::look_up(Decoder::table(), codes >> J * Decoder::kBits);
-    } else if constexpr (kRaised) {
-      return Words(Decoder::template raised_value<J>(codes));
+      return Dot::template look_up<Decoder>(Decoder::split_evenly(codes) >> J * Decoder::kBits);
+    } else if constexpr (kAmplified) {
+      return Words(Decoder::template amplified<J>(codes));
     } else {
       return Words(Decoder::template value<J>(codes));
     }
@@ -79,7 +79,7 @@ class Matvec {
         deal(values + k, dealt);
         MOE_UNROLL
         for (int j = 0; j < kSteps; ++j) {
-          if constexpr (kRaised) dealt[j] *= 1.0f / float(1 << Decoder::raise(j));
+          if constexpr (kAmplified) dealt[j] *= 1.0f / Decoder::gain(j);
           const Floats pair[2] = {dealt[j], dealt[(j + kSteps) % kPerLane]};
           *target++ = Dot::operand(pair);
         }
@@ -123,57 +123,80 @@ class Matvec {
   MOE_NOINLINE void pass(const Block& block, const Words* first_x, Sums sums,
                          const Lookahead& lookahead) const {
     const Lookahead ahead = lookahead;
-    const auto [first_codes, line_bytes, first_scales, first_biases, groups, group_shift] = block;
+    const uint8_t* first_codes = block.codes;
+    const float *first_scales = block.scales, *first_biases = block.biases;
+    const int64_t line_bytes = block.line_bytes, groups = block.groups;
+    const int group_shift = block.group_shift;
     const int64_t whole = inner_ / kChunk * kChunk, ragged_lanes = (inner_ - whole) / kPerLane;
     const int64_t x_stride = row_vectors_;
     const Words* x_sums = first_x + chunks_ * kOperands;
     const Ints lane_group = lane_groups(group_shift);
     Floats lane_sums[Rows][kLanes];
 
-    // One line at a time: memory delivers one stream faster than two neighbouring ones.
-    for (int64_t line = 0; line < kLanes; ++line) {
+    // Memory delivers one stream fastest, but several rows of x are worth loading only once for two
+    // lines.
+    constexpr int kLines = Rows > 1 && Rows * 8 <= kRegisters ? 2 : 1;
+    for (int64_t line = 0; line < kLanes; line += kLines) {
       const uint8_t* codes = first_codes + line * line_bytes;
       const float* scales = first_scales + line * groups;
       const Words* x = first_x;
-      const uintptr_t lead = ahead.codes(line * line_bytes + kPrefetchDistance) - uintptr_t(codes);
-      ahead.prefetch_scales(line);
+      uintptr_t wanted = ahead.codes((line + kLines - 1) * line_bytes + kPrefetchDistance);
+      Floats total[kLines][Rows] = {};
+      MOE_UNROLL
+      for (int l = 0; l < kLines; ++l) {
+        ahead.prefetch_scales(line + l);
+        if (Decoder::kHasBias)
+          add_biases(total[l], first_biases + (line + l) * groups, groups, x_sums, x_stride);
+      }
 
-      Floats total[Rows] = {};
-      if (Decoder::kHasBias)
-        add_biases(total, first_biases + line * groups, groups, x_sums, x_stride);
-      for (int64_t k = 0; k < whole; k += kChunk) {
-        prefetch<Cache::first>(uintptr_t(codes) + lead);
-        add_chunk(total, Decoder::load_chunk(codes),
-                  spread(scales + (k >> group_shift), lane_group), x, x_stride);
+      const auto add_next_chunk = [&](int64_t k, auto trim) MOE_LAMBDA {
+        Words chunk[kLines];
+        Floats scale[kLines];
+        MOE_UNROLL
+        for (int l = 0; l < kLines; ++l) {
+          if (l == 0 || kLines * Decoder::kChunkBytes > kCacheLine) prefetch<Cache::first>(wanted);
+          wanted += Decoder::kChunkBytes;
+          chunk[l] = trim(Decoder::load_chunk(codes + l * line_bytes));
+          scale[l] = trim(spread(scales + l * groups + (k >> group_shift), lane_group));
+        }
+        add_chunk(total, chunk, scale, x, x_stride);
         codes += Decoder::kChunkBytes;
         x += kOperands;
-      }
+      };
+      for (int64_t k = 0; k < whole; k += kChunk)
+        add_next_chunk(k, [](auto lanes) MOE_LAMBDA { return lanes; });
       if (ragged_lanes > 0) {
         // The other lanes hold the next line's codes and scales, which may be NaN.
-        prefetch<Cache::first>(uintptr_t(codes) + lead);
-        const Floats scale = spread(scales + (whole >> group_shift), lane_group);
-        add_chunk(total, keep_first(Decoder::load_chunk(codes), ragged_lanes),
-                  keep_first(scale, ragged_lanes), x, x_stride);
+        add_next_chunk(whole,
+                       [&](auto lanes) MOE_LAMBDA { return keep_first(lanes, ragged_lanes); });
       }
       MOE_UNROLL
-      for (int r = 0; r < Rows; ++r) lane_sums[r][line] = total[r];
+      for (int i = 0; i < kLines * Rows; ++i)
+        lane_sums[i % Rows][line + i / Rows] = total[i / Rows][i % Rows];
     }
     for (int row = 0; row < Rows; ++row) store(sums.at(row, 0), sum_each(lane_sums[row]));
   }
 
-  template <int Rows>
-  static MOE_INLINE void add_chunk(Floats (&total)[Rows], Words codes, Floats scale, const Words* x,
-                                   int64_t x_stride) {
-    typename Dot::Sum partial[Rows] = {};
+  template <int Lines, int Rows>
+  static MOE_INLINE void add_chunk(Floats (&total)[Lines][Rows], const Words* codes,
+                                   const Floats* scale, const Words* x, int64_t x_stride) {
+    typename Dot::Sum partial[Lines][Rows] = {};
     unrolled<kSteps>([&](auto j) MOE_LAMBDA {
-      const Words w = weights<j>(codes);
+      Words w[Lines];
       MOE_UNROLL
-      for (int r = 0; r < Rows; ++r) partial[r] = Dot::add(partial[r], w, x[r * x_stride + j]);
+      for (int l = 0; l < Lines; ++l) w[l] = weights<j>(codes[l]);
+      MOE_UNROLL
+      for (int r = 0; r < Rows; ++r) {
+        const Words operand = Lines > 1 ? in_register(x[r * x_stride + j]) : x[r * x_stride + j];
+        MOE_UNROLL
+        for (int l = 0; l < Lines; ++l) partial[l][r] = Dot::add(partial[l][r], w[l], operand);
+      }
     });
     MOE_UNROLL
-    for (int r = 0; r < Rows; ++r) {
-      const Floats sum = __builtin_convertvector(partial[r], Floats);
-      total[r] += (kInt8 ? sum * Floats(x[r * x_stride + kSteps]) : sum) * scale;
+    for (int i = 0; i < Lines * Rows; ++i) {
+      const int l = i / Rows, r = i % Rows;
+      const Floats sum = __builtin_convertvector(partial[l][r], Floats);
+      total[l][r] += (kInt8 ? sum * Floats(x[r * x_stride + kSteps]) : sum) * scale[l];
     }
   }
 

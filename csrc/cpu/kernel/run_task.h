@@ -38,12 +38,16 @@ MOE_INLINE void with_loop(const Product& product, const Batch& batch, const Form
     return body(Matvec<IntegerDecoder<4>, ByteDot>(product, batch, format, scratch));
   }
 #endif
-  if (batch.rows > kMatvecRows || !product.lines_are_columns) {
+  // Where only panels can use the faster multiplier, they pay sooner.
+  const bool only_panels_pair =
+      kLanes == 16 && product.x_type == Element::bfloat16 && format.bits > kMostTableBits;
+  if (batch.rows > (only_panels_pair ? kMatvecRows / 2 : kMatvecRows) ||
+      !product.lines_are_columns) {
     return with_dot<true>(product.x_type,
                           [&]<typename Dot>(Dot) { body(Matmul<Dot>(product, batch, scratch)); });
   }
   with_decoder(format, [&]<typename Decoder>(Decoder) {
-    with_dot<Decoder::kBits == 4>(product.x_type, [&]<typename Dot>(Dot) {
+    with_dot<(Decoder::kBits <= kMostTableBits)>(product.x_type, [&]<typename Dot>(Dot) {
       body(Matvec<Decoder, Dot>(product, batch, format, scratch));
     });
   });

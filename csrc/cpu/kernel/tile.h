@@ -8,16 +8,13 @@ namespace {
 
 // Spreads the prefetching of the next block evenly over the arithmetic on this one.
 struct Prefetcher {
-  static constexpr int kStepsPerPrefetch = 2;
-
   uintptr_t address;
-  int stride;
+  int stride;  // Bytes per step.
 
   static Prefetcher for_block(const Block& block, const Lookahead& ahead, int step_bytes,
                               int tiles) {
     for (int line = 0; line < kPanelColumns; ++line) ahead.prefetch_scales(line);
-    return {ahead.codes(kPanelColumns * block.line_bytes),
-            int(divide_up(step_bytes * kStepsPerPrefetch, tiles))};
+    return {ahead.codes(kPanelColumns * block.line_bytes), int(divide_up(step_bytes, tiles))};
   }
 };
 
@@ -68,15 +65,16 @@ MOE_INLINE void multiply_tile(const Words* panel, const float* x, int steps, Pre
     ++x;
   };
   for_each_sum([](int, int, auto& sum) MOE_LAMBDA { sum = typename Dot::Sum{}; });
-  constexpr int kTogether = Prefetcher::kStepsPerPrefetch;
   auto [ahead, stride] = prefetcher;
-  for (; steps >= kTogether; steps -= kTogether, ahead += stride) {
+  for (; steps >= 2; steps -= 2, ahead += 2 * stride) {
     prefetch<Cache::second>(ahead);
-    MOE_UNROLL
-    for (int i = 0; i < kTogether; ++i) add_step();
+    add_step();
+    // Deeper operands can use up a cache line of codes in every step.
+    if (Dot::kDepth > 1) prefetch<Cache::second>(ahead + stride);
+    add_step();
   }
   // Groups of bytes are always an even number of steps.
-  for (; Dot::kDepth < 4 && steps > 0; --steps) add_step();
+  if (Dot::kDepth < 4 && steps > 0) add_step();
   prefetcher.address = ahead;
   for_each_sum(finish);
 }

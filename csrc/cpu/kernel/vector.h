@@ -51,6 +51,8 @@ using Words = uint32_t __attribute__((vector_size(kVectorBytes)));
 using Ints = int32_t __attribute__((vector_size(kVectorBytes)));
 using Shorts = int16_t __attribute__((vector_size(kVectorBytes)));
 using Bytes = uint8_t __attribute__((vector_size(kVectorBytes)));
+using UnsignedShorts = uint16_t __attribute__((vector_size(kVectorBytes)));
+using Quarters = uint8_t __attribute__((vector_size(kLanes)));
 using Halves = uint16_t __attribute__((vector_size(kVectorBytes / 2)));
 
 constexpr int64_t lesser(int64_t a, int64_t b) { return a < b ? a : b; }
@@ -103,22 +105,26 @@ MOE_INLINE void store(void* target, Vector vector) {
   std::memcpy(target, &vector, sizeof(vector));
 }
 
+// Keeps the compiler from loading a vector again for each use.
+MOE_INLINE Words in_register(Words vector) {
+#if defined(__x86_64__)
+  asm("" : "+v"(vector));
+#endif
+  return vector;
+}
+
 // Loads at least `Count` bytes that are on their way from memory. MLX's buffers do not start on a
-// cache line, and loads that span two missing lines cost up to half the bandwidth. So a wide vector
-// comes in halves, and the compiler is kept from loading it again for each use.
+// cache line, and loads that span two missing lines cost up to half the bandwidth. So a vector is
+// loaded only once, and a wide one in halves.
 template <int Count>
 MOE_INLINE Words load_streamed(const uint8_t* source) {
 #if MOE_AVX512
   __m512i bytes = _mm512_castsi256_si512(load<__m256i>(source));
   if constexpr (Count > 32) bytes = _mm512_inserti64x4(bytes, load<__m256i>(source + 32), 1);
-  Words vector = Words(bytes);
+  return in_register(Words(bytes));
 #else
-  Words vector = load<Words>(source);
+  return in_register(load<Words>(source));
 #endif
-#if defined(__x86_64__)
-  asm("" : "+v"(vector));
-#endif
-  return vector;
 }
 
 // Reads only `bytes` bytes, and gives zeros after them.
@@ -287,13 +293,31 @@ MOE_INLINE Words load_fields(const uint8_t* stream) {
 
 MOE_INLINE Floats to_floats(Words small) { return __builtin_convertvector(Ints(small), Floats); }
 
-MOE_INLINE Halves low_halves(Words words) {
-#if MOE_AVX2
-  constexpr Bytes index = vector_of<Bytes>([](int i) { return i % 8 / 2 * 4 + i % 2; });
-  const __m256i packed = __m256i(look_up(Bytes(words), index));
-  return Halves(_mm256_castsi256_si128(_mm256_permute4x64_epi64(packed, 0b1000)));
+// The low (0) or high (1) half of each lane. Asking for both shares the shuffles.
+template <int Which>
+MOE_INLINE Halves halves_of(Words words) {
+#if MOE_AVX512
+  constexpr Shorts index = vector_of<Shorts>([](int i) { return i % 16 * 2 + i / 16; });
+  return Halves(
+      _mm512_extracti64x4_epi64(_mm512_permutexvar_epi16(__m512i(index), __m512i(words)), Which));
+#elif MOE_AVX2
+  constexpr Bytes index =
+      vector_of<Bytes>([](int i) { return i % 8 / 2 * 4 + i % 16 / 8 * 2 + i % 2; });
+  const __m256i sorted =
+      _mm256_permute4x64_epi64(__m256i(look_up(Bytes(words), index)), 0b11011000);
+  return Halves(Which ? _mm256_extracti128_si256(sorted, 1) : _mm256_castsi256_si128(sorted));
 #else
-  return __builtin_convertvector(words, Halves);
+  return __builtin_convertvector(words >> 16 * Which, Halves);
+#endif
+}
+
+MOE_INLINE Halves to_halves(Quarters bytes) {
+#if MOE_AVX512
+  return Halves(_mm256_cvtepu8_epi16(__m128i(bytes)));
+#elif MOE_AVX2
+  return Halves(_mm_cvtepu8_epi16(_mm_cvtsi64_si128(int64_t(bytes))));
+#else
+  return __builtin_convertvector(bytes, Halves);
 #endif
 }
 
@@ -301,10 +325,9 @@ MOE_INLINE void store_low_bytes(uint8_t* target, Words words) {
 #if MOE_AVX512
   store(target, _mm512_cvtepi32_epi8(__m512i(words)));
 #elif MOE_AVX2
-  store(target, _mm_cvtsi128_si64(_mm_shuffle_epi8(__m128i(low_halves(words)),
+  store(target, _mm_cvtsi128_si64(_mm_shuffle_epi8(__m128i(halves_of<0>(words)),
                                                    _mm_set1_epi64x(0x0E0C0A0806040200))));
 #else
-  using Quarters = uint8_t __attribute__((vector_size(kLanes)));
   store(target, __builtin_convertvector(words, Quarters));
 #endif
 }
@@ -349,21 +372,35 @@ MOE_INLINE Halves to_float16(Floats values) {
   Words bits = Floats(magnitude) < 0x1p-14f ? subnormal : normal;
   bits = Floats(magnitude) < 0x1p16f ? bits : Words{} + 0x7C00;
   bits = values == values ? bits : Words{} + 0x7E00;
-  return low_halves(bits | (Words(values) >> 16 & 0x8000));
+  return halves_of<0>(bits | (Words(values) >> 16 & 0x8000));
 #endif
+}
+
+// With its exponent one bit lower, an e4m3 code is the float16 of its value times this, subnormals
+// included.
+constexpr float kE4m3Gain = 1.0f / 256;
+
+// Converts the e4m3 code in the high byte of each 16-bit element.
+template <typename Vector>
+MOE_INLINE Vector e4m3_as_float16(Vector codes) {
+  using Signed = decltype(codes < codes);
+  const Vector moved = Vector(Signed(codes) >> 1) & 0xBF80;
+  // Only NaN's seven ones carry into the exponent's top bit, which makes it float16's NaN.
+  return moved | ((moved + 0x80) & 0x4000);
 }
 
 MOE_INLINE Floats from_bfloat16(Halves halves) { return Floats(to_words(halves) << 16); }
 
 MOE_INLINE Halves to_bfloat16(Floats values) {
   const Words bits = Words(values), rounded = bits + 0x7FFF + (bits >> 16 & 1);
-  return low_halves((values == values ? rounded : bits | 0x400000) >> 16);
+  return halves_of<1>(values == values ? rounded : bits | 0x400000);
 }
 
 #if MOE_AVX512
-// Looks up the low four bits of each lane.
-MOE_INLINE Floats look_up(Floats table, Words index) {
-  return _mm512_permutexvar_ps(__m512i(index), table);
+// Gives entry(the low four bits of each lane).
+template <typename Entry>
+MOE_INLINE Floats look_up_nibble(Entry entry, Words index) {
+  return _mm512_permutexvar_ps(__m512i(index), vector_of<Floats>(entry));
 }
 #endif
 
