@@ -54,6 +54,16 @@ class Launch:
     """Metal's specification has all threads meet at the same threadgroup barrier. Apple's GPUs also
     let SIMD groups meet at different ones, and MLX's NAX shaders rely on it."""
 
+    @classmethod
+    def of(cls, given: Any) -> "Launch":
+        """From the record that mlx_moe hands to its launch hook."""
+        buffers = [Buffer(b.address, b.nbytes, b.offset, b.is_output) for b in given.buffers]
+        x, y, z = given.grid
+        grid = (x, y, z)
+        return cls(
+            given.name, given.entry, given.source, buffers, grid, given.threads, given.params
+        )
+
 
 @dataclass(frozen=True)
 class Options:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from metalsim.machine import execute
-from metalsim.records import Buffer, Launch, LaunchRecord, Options
+from metalsim.records import Launch, LaunchRecord, Options
 
 
 @dataclass
@@ -25,14 +25,5 @@ def simulate(engine: str, **options: Any) -> Iterator[Run]:
 
     chosen = Options(**options)
     run = Run()
-
-    def carry_out(given: Any) -> None:
-        buffers = [Buffer(b.address, b.nbytes, b.offset, b.is_output) for b in given.buffers]
-        x, y, z = given.grid
-        launch = Launch(
-            given.name, given.entry, given.source, buffers, (x, y, z), given.threads, given.params
-        )
-        run.launches.append(execute(launch, chosen))
-
-    with simulated(engine, carry_out):
+    with simulated(engine, lambda given: run.launches.append(execute(Launch.of(given), chosen))):
         yield run

@@ -1,0 +1,139 @@
+"""The suite must fail when a known kind of fault is planted in our shaders."""
+
+import functools
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from .planting import Edit
+
+TESTS = Path(__file__).parents[1]
+BARRIER = "threadgroup_barrier(mem_flags::mem_threadgroup);"
+WRONG = "elements are wrong"
+
+SEAM = "ops/test_product_edges.py::test_rows_past_the_32k_seam"
+K_TAIL = "ops/test_gather_qmm.py::test_every_decoder_at_ragged_lengths -k nvfp4"
+COLUMNS = "ops/test_product_edges.py::test_ragged_columns"
+BAD_IDS = "ops/test_product_edges.py::test_ids_out_of_range_give_zeros"
+NAN_WEIGHT = "ops/test_expert_mlp.py::test_a_dropped_slots_weight_is_ignored_even_if_nan"
+SORT = "ops/test_sort.py::test_any_count_of_experts -k 333"
+FAR = "simulator/test_far_offsets.py"
+
+# name: (the edit, the engine, the test that must catch it, how it must fail)
+MUTATIONS = {
+    **{
+        f"clamp narrowed to short, {engine}": (
+            Edit(
+                "product/scheduler.h",
+                "min(remaining, int(Rows))",
+                "min(short(remaining), short(Rows))",
+            ),
+            *(engine, SEAM, "unwritten output"),
+        )
+        for engine in ("nax", "simdgroup")
+    },
+    "K tail of x bounded by the tile, nax": (
+        Edit("engines/nax.h", "k + 16 * d < tile.inner", "16 * d < Depth"),
+        *("nax", K_TAIL, "out of bounds"),
+    ),
+    "K tail of x bounded by the tile, simdgroup": (
+        Edit("product/staging.h", "k < tile.inner", "k < first_k + Depth"),
+        *("simdgroup", K_TAIL, "out of bounds"),
+    ),
+    "K tail of the weights unbounded": (
+        Edit("product/staging.h", " && position < matrix.length", ""),
+        *("nax", K_TAIL, "out of bounds"),
+    ),
+    "columns past the end stored": (
+        Edit("product/tile.h", " || at >= columns", ""),
+        *("simdgroup", COLUMNS, "out of bounds|race"),
+    ),
+    "offset of the weights in 32 bits": (
+        Edit(
+            "product/matrix.h",
+            "line_in_all * size_t(length / 8 * F::kBits)",
+            "int(line_in_all) * (length / 8 * F::kBits)",
+        ),
+        *("nax", FAR, "out of bounds"),
+    ),
+    "offset of x in 32 bits": (
+        Edit(
+            "product/matrix.h",
+            "size_t(row) * size_t((inner + 15) & ~15)",
+            "row * ((inner + 15) & ~15)",
+        ),
+        *("simdgroup", FAR, "out of bounds"),
+    ),
+    **{
+        f"barrier {nth} of {file} removed": (
+            Edit(file, BARRIER, "", nth),
+            *(engine, test, "race|unwritten memory"),
+        )
+        for file, engine, test, barriers in [
+            ("engines/nax.h", "nax", K_TAIL, 2),
+            ("engines/staged.h", "simdgroup", K_TAIL, 2),
+            ("tiled.metal", "nax", COLUMNS, 1),
+            ("matvec.metal", "nax", COLUMNS, 1),
+            ("sort.metal", "nax", SORT, 1),
+        ]
+        for nth in range(barriers)
+    },
+    "SIMD barrier of the sort removed": (
+        Edit("sort.metal", "simdgroup_barrier(mem_flags::mem_threadgroup);", ""),
+        *("nax", SORT, "race"),
+    ),
+    "dropped slot multiplied": (
+        Edit("matvec.metal", "if (expert < 0) continue;", ""),
+        *("nax", BAD_IDS, "out of bounds"),
+    ),
+    "dropped slot summed": (
+        Edit("unpermute.metal", "if (row < 0) continue;", ""),
+        *("nax", NAN_WEIGHT, WRONG),
+    ),
+    "dropped slot's row left unwritten": (
+        Edit("tiled.metal", "slot_to_row[first + lane] < 0", "false"),
+        *("simdgroup", BAD_IDS, "unwritten output"),
+    ),
+    "only the sign of an id checked": (
+        Edit("portable/slots.h", "id < uint32_t(bound)", "int(id) >= 0"),
+        *("nax", BAD_IDS, "out of bounds"),
+    ),
+    "64-bit id narrowed before its check": (
+        Edit("portable/slots.h", "if (words == 2 && ids[at + 1] != 0) return -1;", ""),
+        *("nax", BAD_IDS, WRONG),
+    ),
+}
+
+
+@functools.cache
+def run_tests(selection, engine, shaders=None):
+    test, *filters = selection.split()
+    command = [sys.executable, "-m", "pytest", f"{TESTS}/{test}", *filters, "-m", ""]
+    command += [f"--engines=sim:{engine}", "-x", "--tb=line", "-p", "no:cacheprovider"]
+    overlay = {"MLX_MOE_SHADERS": str(shaders)} if shaders else {}
+    return subprocess.run(command, env=os.environ | overlay, capture_output=True, text=True)
+
+
+def test_every_mutation_still_applies(tmp_path):
+    for edit, *_ in MUTATIONS.values():
+        edit.plant(tmp_path)
+        assert (tmp_path / "metal" / edit.file).exists()
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("name", MUTATIONS)
+def test_suite_catches(name, tmp_path):
+    edit, engine, selection, failure = MUTATIONS[name]
+    unchanged = run_tests(selection, engine)
+    assert unchanged.returncode == pytest.ExitCode.OK, unchanged.stdout
+    if " passed" not in unchanged.stdout:
+        pytest.skip(f"{selection} does not run on this machine:\n{unchanged.stdout}")
+
+    edit.plant(tmp_path)
+    mutated = run_tests(selection, engine, tmp_path)
+    assert mutated.returncode == pytest.ExitCode.TESTS_FAILED, mutated.stdout
+    assert re.search(f"(?m)^E .*(?:{failure})", mutated.stdout), mutated.stdout
