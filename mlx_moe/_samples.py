@@ -25,8 +25,10 @@ def weights_like(
     """Weights of another size in the same format, scaled so that products stay near 1."""
     _, scales, biases, _, _, mode, bias, global_scale = fields
     group_size, bits = resolved_format(fields, given_length)
-    values = normal(seed, EXPERTS, lines, length, dtype=mx.float32) * length**-0.5
-    codes, new_scales, *new_biases = mx.quantize(values, group_size, bits, mode=mode)
+    # On the CPU, MLX cannot quantize an odd number of nvfp4 groups, so make an even one.
+    values = normal(seed, EXPERTS + EXPERTS % 2, lines, length, dtype=mx.float32) * length**-0.5
+    quantized = mx.quantize(values, group_size, bits, mode=mode)
+    codes, new_scales, *new_biases = (array[:EXPERTS] for array in quantized)
     if biases is not None:
         dtype = mx.result_type(scales, biases)
         new_scales, biases = new_scales.astype(dtype), new_biases[0].astype(dtype)

@@ -200,11 +200,18 @@ def test_right_layers_pass_their_check(mac, rng, format):
 
 @pytest.mark.long
 @pytest.mark.parametrize("format", DECODERS, ids=str)
-def test_right_products_across_the_lines_pass_their_check(mac, rng, format):
-    tiles = every_tile(mx.bfloat16, format.bits, transpose=False)
+@pytest.mark.parametrize("transpose", [True, False])
+def test_right_products_pass_their_check(mac, rng, format, transpose):
+    tiles = every_tile(mx.bfloat16, format.bits, transpose)
     for turn, (engine, tile) in enumerate(tiles, DECODERS.index(format)):
         dtype = DTYPES[turn % 3]
-        arrays, options = problems.quantized(problems.weights(rng, (4, 40, 128), format, dtype))
-        x, ids = problems.normal(rng, 9, 1, 40, dtype=dtype), problems.skewed_ids(rng, 9, 4)
-        build = partial(mlx_moe.gather_qmm, x, *arrays, None, ids, False, **options)
+        arrays, options = problems.quantized(problems.weights(rng, (4, 128, 128), format, dtype))
+        x, ids = problems.normal(rng, 9, 1, 128, dtype=dtype), problems.skewed_ids(rng, 9, 4)
+        build = partial(mlx_moe.gather_qmm, x, *arrays, None, ids, transpose, **options)
         assert passes_its_check(mac, engine, tile, False, build)
+
+
+def test_right_sort_passes_its_check(mac, rng):
+    with mac.asked_for("simdgroup"):
+        mlx_moe.sort_experts(problems.skewed_ids(rng, (9, 2), 4), 4)
+    assert any("sort_experts" in entry for entry in mac.entries)
