@@ -29,12 +29,22 @@ struct Block {
 // What a task will read after the start of a block. The processor's own prefetcher stops at every
 // page, and reaches only two thirds of the memory's bandwidth.
 struct Lookahead {
+  static constexpr int kDistance = 6144;  // Bytes that pass while one is fetched, with a margin.
+
   uintptr_t start, end, next;  // The codes run from start to end, and go on at next.
   uintptr_t scales, biases;    // Of the following block.
   int64_t scale_line_bytes;
 
   uintptr_t codes(int64_t distance) const {
     return start + distance < end ? start + distance : next + (start + distance - end);
+  }
+
+  // Finding a page takes several trips to memory, so one byte of it is asked for much earlier.
+  MOE_INLINE void prefetch_pages(int64_t offset, int64_t bytes) const {
+    constexpr uintptr_t kPage = 4096;
+    for (int64_t at = 0; at < bytes; at += kPage) {
+      prefetch<Cache::second>(codes(offset + at + 8 * kPage) & -kPage);
+    }
   }
 
   MOE_INLINE void prefetch_scales(int line) const {

@@ -41,7 +41,7 @@ class Matvec {
 
  private:
   static constexpr int kRowsPerPass = 4;
-  static constexpr int kPrefetchDistance = 6144;
+
   static constexpr int kChunk = Decoder::kChunk, kPerLane = Decoder::kPerLane;
   static constexpr int kSteps = kPerLane / Dot::kDepth;
   static constexpr bool kInt8 = Dot::kDepth == 4;
@@ -140,7 +140,8 @@ class Matvec {
       const uint8_t* codes = first_codes + line * line_bytes;
       const float* scales = first_scales + line * groups;
       const Words* x = first_x;
-      uintptr_t wanted = ahead.codes((line + kLines - 1) * line_bytes + kPrefetchDistance);
+      uintptr_t wanted = ahead.codes((line + kLines - 1) * line_bytes + Lookahead::kDistance);
+      ahead.prefetch_pages(line * line_bytes, kLines * line_bytes);
       Floats total[kLines][Rows] = {};
       MOE_UNROLL
       for (int l = 0; l < kLines; ++l) {
