@@ -30,13 +30,6 @@ struct Packed {
   }
 };
 
-// (bits & mask) | others in one instruction, which the compiler splits when both are constants.
-MOE_FUNC uint masked_or(uint bits, uint mask, uint others) {
-  uint result;
-  asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(result) : "r"(bits), "r"(mask), "r"(others));
-  return result;
-}
-
 template <typename X, typename F>
 struct PairDecoder {
   using Math = Packed<X>;

@@ -96,6 +96,13 @@ __forceinline__ int atomic_fetch_add_explicit(atomic_int* at, int value, memory_
 
 namespace moe {
 
+// (bits & mask) | others in one instruction, which the compiler splits when both are constants.
+__forceinline__ uint masked_or(uint bits, uint mask, uint others) {
+  uint result;
+  asm("lop3.b32 %0, %1, %2, %3, 0xEA;" : "=r"(result) : "r"(bits), "r"(mask), "r"(others));
+  return result;
+}
+
 // A buffer argument, which becomes whichever pointer the shader asks for.
 struct Buffer {
   const void* address;

@@ -10,6 +10,10 @@
 #define MOE_UNROLL _Pragma("clang loop unroll(full)")
 // Declares memory that a threadgroup shares. Pointers to it take Metal's own qualifier.
 #define MOE_THREADGROUP_VARIABLE threadgroup
+
+namespace moe {
+MOE_FUNC uint masked_or(uint bits, uint mask, uint others) { return (bits & mask) | others; }
+}  // namespace moe
 #endif
 
 using namespace metal;

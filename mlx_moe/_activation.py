@@ -17,12 +17,14 @@ KINDS = ("identity", *_KINDS)
 
 
 class Activation:
-    """A function of the gate g and the up projection u, where clip(u) lies in [-limit, limit].
+    """A function of the gate g and the up projection u.
+
+    Below, m is min(g, limit), and clip(u) is u clamped to [-limit, limit].
 
     | Kind | Parameters | Formula |
     |---|---|---|
-    | swiglu, silu | limit=None | silu(min(g, limit)) * clip(u) |
-    | swiglu_oai | alpha=1.702, limit=7 | m * sigmoid(alpha * m) * (clip(u) + 1), m = min(g, limit) |
+    | swiglu, silu | limit=None | silu(m) * clip(u) |
+    | swiglu_oai | alpha=1.702, limit=7 | m * sigmoid(alpha * m) * (clip(u) + 1) |
     | swiglu_capped | limit=None | min(silu(g), limit) * clip(u) |
     | geglu, gelu, gelu_tanh | | the tanh form of GELU(g), times u |
     | situ | beta=1, linear_beta=None | beta * tanh(g / beta) * sigmoid(g) * bounded(u) |

@@ -14,7 +14,7 @@ def normal(seed: int, *shape: int, dtype: mx.Dtype) -> mx.array:
 
 
 def ids(*shape: int, experts: int = EXPERTS) -> mx.array:
-    """Ids with a dropped slot at either end of the range, and enough on one expert to fill tiles."""
+    """Ids out of range at both ends, and enough on one expert to fill a tile."""
     drawn = mx.random.randint(-1, 2 * experts + 2, shape, key=mx.random.key(1))
     return mx.where(drawn > experts, 1, drawn)
 

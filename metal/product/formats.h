@@ -26,7 +26,7 @@ struct IntegerCodes {
     uint window = shift >= 0 ? words[word] << uint(shift & 31) : words[word] >> uint(-shift & 31);
     if ((i * Bits + Bits - 1) / 32 != word) window |= words[word + 1] << uint(shift & 31);
     const uint exponent = uint(150 - place(i)) << 23;
-    return as_type<float>((window & (((1u << Bits) - 1) << place(i))) | exponent);
+    return as_type<float>(masked_or(window, ((1u << Bits) - 1) << place(i), exponent));
   }
 };
 

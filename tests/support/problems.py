@@ -84,7 +84,7 @@ def layer(rng, experts, width, hidden, formats=(AFFINE4,) * 3, dtype=mx.bfloat16
 
 
 def skewed_ids(rng, shape, experts):
-    """Half of the slots go to one expert and some are dropped, so tiles are full, short and empty."""
+    """Half go to one expert and some are dropped, so that tiles are full, short and empty."""
     ids = rng.integers(-1, experts + 1, shape)
     return evaluated(np.where(rng.random(shape) < 0.5, experts // 2, ids).astype(np.int32))
 

@@ -1,0 +1,1 @@
+"""Realistic layers and fair timing, for `mlx-moe compare` and the benchmarks."""

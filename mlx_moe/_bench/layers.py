@@ -1,0 +1,154 @@
+"""Expert layers with the shapes of real models and random weights."""
+
+import itertools
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+
+import mlx.core as mx
+import numpy as np
+
+from mlx_moe import ExpertWeights, expert_mlp, reference
+from mlx_moe._bench.timing import LONGEST_CHAIN, Chain
+from mlx_moe.reference.arrays import Array
+
+# (x, ids, routing weights) -> the summed output
+LayerCall = Callable[[mx.array, mx.array, mx.array], mx.array]
+
+# Quantizing every expert would take minutes, so this many matrices take turns.
+_DISTINCT_MATRICES = 5
+
+
+@dataclass(frozen=True)
+class Model:
+    experts: int
+    top_k: int
+    width: int
+    hidden: int
+    mode: str = "affine"
+    bits: int = 4
+    group_size: int = 64
+
+
+MODELS = {
+    "qwen3-30b": Model(128, 8, 2048, 768),
+    "gpt-oss-20b": Model(32, 4, 2880, 2880, "mxfp4", 4, 32),
+    "mixtral-8x7b": Model(8, 2, 4096, 14336),
+    "deepseek-v3": Model(256, 8, 7168, 2048),
+    "qwen3.5-35b": Model(256, 8, 2048, 512),
+    "qwen3-next-80b": Model(512, 10, 2048, 512),
+    "gemma-4-26b": Model(128, 8, 2816, 704),
+    "minimax-m2": Model(256, 8, 3072, 1536, bits=3),
+}
+
+
+def random_weights(model: Model, lines: int, length: int, dtype: mx.Dtype) -> ExpertWeights:
+    shape = (min(_DISTINCT_MATRICES, model.experts), lines, length)
+    values = (mx.random.normal(shape) * length**-0.5).astype(dtype)
+    turns = mx.arange(model.experts) % shape[0]
+    arrays = [a[turns] for a in mx.quantize(values, model.group_size, model.bits, mode=model.mode)]
+    if model.mode == "affine":
+        # Each expert still differs, so that reading the wrong one shows.
+        factors = mx.random.uniform(0.7, 1.3, (model.experts, 1, 1)).astype(dtype)
+        arrays[1:] = [array * factors for array in arrays[1:]]
+    mx.eval(arrays)
+    return ExpertWeights(*arrays, group_size=model.group_size, bits=model.bits, mode=model.mode)
+
+
+def routing(
+    model: Model, tokens: int, rng: np.random.Generator, *, skewed: bool = False
+) -> mx.array:
+    """Distinct experts for each token. Skewed routing favours expert e in proportion to 1 / e."""
+    ranks = rng.standard_exponential((tokens, model.experts), np.float32)
+    if skewed:
+        ranks *= np.arange(1, model.experts + 1, dtype=np.float32)
+    return mx.array(np.argpartition(ranks, model.top_k - 1)[:, : model.top_k].astype(np.uint32))
+
+
+@partial(mx.compile, shapeless=True)
+def _swiglu(gate: mx.array, up: mx.array) -> mx.array:
+    return gate * mx.sigmoid(gate) * up
+
+
+class Layer:
+    def __init__(self, model: Model, dtype: mx.Dtype = mx.bfloat16) -> None:
+        self.model, self.dtype = model, dtype
+        self.gate = random_weights(model, model.hidden, model.width, dtype)
+        self.up = random_weights(model, model.hidden, model.width, dtype)
+        self.down = random_weights(model, model.width, model.hidden, dtype)
+
+    @property
+    def bytes_per_expert(self) -> float:
+        arrays = [a for w in (self.gate, self.up, self.down) for a in w.fields()[:3]]
+        return sum(array.nbytes for array in arrays if array is not None) / self.model.experts
+
+    def inputs(self, tokens: int) -> tuple[mx.array, mx.array]:
+        """x and routing weights."""
+        x = mx.random.normal((tokens, self.model.width)).astype(self.dtype)
+        weights = mx.softmax(mx.random.normal((tokens, self.model.top_k)), -1).astype(self.dtype)
+        mx.eval(x, weights)
+        return x, weights
+
+    def ours(self, x: mx.array, ids: mx.array, weights: mx.array) -> mx.array:
+        return expert_mlp(x, ids, weights, gate=self.gate, up=self.up, down=self.down)
+
+    def stock(self, x: mx.array, ids: mx.array, weights: mx.array) -> mx.array:
+        """The operations that mlx-lm runs for this layer, which trust their ids."""
+        rows, experts, sorts = x[:, None, None], ids, ids.size >= 64
+        if sorts:
+            order = mx.argsort(ids.flatten())
+            rows, experts = x[:, None][order // ids.shape[-1]], ids.flatten()[order]
+
+        def project(rows: mx.array, w: ExpertWeights) -> mx.array:
+            arguments = (rows, *w.fields()[:3], None, experts, True, w.group_size, w.bits, w.mode)
+            return mx.gather_qmm(*arguments, sorted_indices=sorts)
+
+        y = project(_swiglu(project(rows, self.gate), project(rows, self.up)), self.down)
+        y = y[mx.argsort(order)] if sorts else y
+        return (y.reshape(*ids.shape, -1) * weights[..., None]).sum(-2)
+
+    def exact(self, x: mx.array, ids: mx.array, weights: mx.array) -> Array:
+        return reference.expert_mlp(x, ids, weights, gate=self.gate, up=self.up, down=self.down)
+
+
+def relative_error(got: mx.array, expected: Array | mx.array) -> float:
+    """The worst row's error over its size, so that one bad row cannot hide among many."""
+    wide = reference.to_numpy(expected).astype(np.float64)
+    errors = np.linalg.norm(reference.to_numpy(got) - wide, axis=-1)
+    return float(np.max(errors / np.linalg.norm(wide, axis=-1)))
+
+
+class Workload:
+    """Inputs for a layer. Each call of a chain routes anew, so that no cache holds its experts."""
+
+    def __init__(self, layer: Layer, tokens: int, *, skewed: bool = False) -> None:
+        rng = np.random.default_rng(tokens)
+        count = max(2, min(LONGEST_CHAIN, 16384 // tokens))
+        self.layer = layer
+        self.routings = [routing(layer.model, tokens, rng, skewed=skewed) for _ in range(count)]
+        self.x, self.weights = layer.inputs(tokens)
+        self._turns = itertools.cycle(self.routings)
+
+    def first(self, call: LayerCall) -> mx.array:
+        return call(self.x, self.routings[0], self.weights)
+
+    def chain(self, call: LayerCall) -> Chain:
+        """Each call takes the last one's output, added to x as a residual would be."""
+
+        def calls(count: int) -> mx.array:
+            y = call(self.x, next(self._turns), self.weights)
+            for _ in range(count - 1):
+                y = call(self.x + y, next(self._turns), self.weights)
+            return y
+
+        return calls
+
+    @property
+    def weight_bytes(self) -> float:
+        """What a call has to read, on average."""
+        used = np.mean([len(np.unique(np.array(ids))) for ids in self.routings])
+        return float(used) * self.layer.bytes_per_expert
+
+    @property
+    def operations(self) -> int:
+        return 6 * self.routings[0].size * self.layer.model.width * self.layer.model.hidden
