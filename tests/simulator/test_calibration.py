@@ -35,7 +35,7 @@ def assert_matches_numpy(y, problem, epsilon):
         assert (np.abs(y[rows] - x[rows] @ matrix.T) <= bound).all()
 
 
-@pytest.mark.parametrize("engine", ["nax", "simdgroup"])
+@pytest.mark.parametrize("kind", ["nax", "simdgroup"])
 @pytest.mark.parametrize(
     ("dtype", "n"),
     [
@@ -44,12 +44,12 @@ def assert_matches_numpy(y, problem, epsilon):
         pytest.param(mx.float32, 97, marks=pytest.mark.long),
     ],
 )
-def test_sorted_gather_qmm_matches_numpy(engine, dtype, n):
+def test_sorted_gather_qmm_matches_numpy(kind, dtype, n):
     problem = make_problem(5, 150, n, 192, dtype)
-    y, record = stock.sorted_product(problem, engine, Options())
-    assert_matches_numpy(y, problem, max(EPSILON[dtype], TF32_EPSILON * (engine == "nax")))
+    y, record = stock.sorted_product(problem, kind, Options())
+    assert_matches_numpy(y, problem, max(EPSILON[dtype], TF32_EPSILON * (kind == "nax")))
     assert record.bytes_stored == y.nbytes
-    products_per_instruction = {"nax": 16 * 32 * 16, "simdgroup": 8 * 8 * 8}[engine]
+    products_per_instruction = {"nax": 16 * 32 * 16, "simdgroup": 8 * 8 * 8}[kind]
     assert record.matrix_instructions * products_per_instruction >= 150 * n * 192
 
 
@@ -64,7 +64,7 @@ def test_gather_qmv_matches_numpy(k):
 
 @pytest.mark.long
 @pytest.mark.parametrize(
-    ("engine", "version", "rows"),
+    ("kind", "version", "rows"),
     [
         ("nax", None, 32769),
         ("simdgroup", None, 32769),
@@ -73,10 +73,10 @@ def test_gather_qmv_matches_numpy(k):
         ("simdgroup", "0.32.0", 32769),
     ],
 )
-def test_rows_that_are_right_on_hardware_are_right(engine, version, rows):
+def test_rows_that_are_right_on_hardware_are_right(kind, version, rows):
     problem = make_problem(16, rows, 64, 64, mx.float16)
     package = mlx_for_macos(version) if version else stock.INSTALLED
-    y, _ = stock.sorted_product(problem, engine, Options(), package)
+    y, _ = stock.sorted_product(problem, kind, Options(), package)
     assert_matches_numpy(y, problem, EPSILON[mx.float16])
 
 
