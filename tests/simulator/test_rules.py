@@ -165,6 +165,17 @@ def test_bad_kernel_signature_is_refused(kernel, message):
         execute(Launch("other", "other", source, [], (1, 1, 1), 32))
 
 
+def test_implicit_bfloat_is_found_in_a_namespace_too():
+    entry = "space::fill<bfloat>"
+    source = f"""#include <metal_stdlib>
+    namespace space {{
+    template <typename T> [[kernel]] void fill(device T* y [[buffer(0)]]) {{ y[0] = 1.0f; }}
+    }}
+    template [[host_name("fill")]] [[kernel]] decltype({entry}) {entry};"""
+    with pytest.raises(RuleError, match=f"{BFLOAT}\n  line 3: "):
+        execute(Launch("fill", entry, source, [], (1, 1, 1), 1))
+
+
 def test_template_that_the_source_does_not_instantiate_is_refused():
     source = "template <int N> [[kernel]] void other() {}"
     with pytest.raises(RuleError, match="does not instantiate"):

@@ -81,9 +81,7 @@ def _build_header(folder: Path, source: str, newest_version: int) -> None:
         text=source,
     )
     rules.check_diagnostics(result, source)
-    # The host keeps a thread's values in memory across hooks anyway, so forced unrolling would
-    # only slow the compiler.
-    metal = re.sub(r"(?m)^#pragma (?:clang loop|unroll|nounroll)\b.*$", "", result.stdout)
+    metal = result.stdout
     rules.check_text(metal, source)
     lowered, variable_names = lower(metal)
     (folder / "header.metal").write_text(metal, "utf-8")
@@ -105,7 +103,7 @@ def _build_kernel(folder: Path, wanted: Specialisation) -> None:
     shared, instantiation = (source[: found.start()], found[0]) if found else (source, "")
     header = cached("header", f"{version} {shared}", lambda at: _build_header(at, shared, version))
 
-    name = entry.partition("<")[0].rpartition(":")[2].strip()
+    namespace, _, name = entry.partition("<")[0].rpartition("::")
     parameters = kernel_parameters((header / "header.metal").read_text("utf-8"), name)
     slots = ", ".join(str(parameter.slot) for parameter in parameters)
     first_line = shared.count("\n") + 1
@@ -124,7 +122,9 @@ def _build_kernel(folder: Path, wanted: Specialisation) -> None:
     )
     rules.check_diagnostics(result, source)
     if "bfloat" in entry:
-        tree = _dump_tree(source, tail, *precompiled, "-Xclang", "-ast-dump-all")
+        # The kernel's own namespace is a small part of a tree that is mostly MLX's headers.
+        only = ["-Xclang", f"-ast-dump-filter={namespace}"] if namespace else []
+        tree = _dump_tree(source, tail, *precompiled, "-Xclang", "-ast-dump-all", *only)
         rules.check_conversions(tree, source)
     module = ir.parse(result.stdout)
     rules.check_code(module, source)
