@@ -5,9 +5,12 @@ import subprocess
 import sys
 
 import ml_dtypes
+import mlx.core as mx
 import numpy as np
 import pytest
-from metalsim import Buffer, Launch, Options, SimulatorError, execute
+from metalsim import Buffer, Launch, Options, SimulatorError, execute, simulate
+
+import mlx_moe
 
 from .tiny import run
 
@@ -60,7 +63,8 @@ def test_positions_parameters_and_function_constants():
     kernel void place(const constant Params& p [[buffer(1)]], device int* y [[buffer(0)]],
                       uint3 at [[thread_position_in_grid]], ushort3 size [[threads_per_grid]]) {
       const Params copy = p;
-      y[(at.z * size.y + at.y) * size.x + at.x] = copy.base + scale * (at.x + 10 * at.y + 100 * at.z);
+      y += (at.z * size.y + at.y) * size.x + at.x;
+      *y = copy.base + scale * (at.x + 10 * at.y + 100 * at.z);
     }"""
     y = np.zeros((4, 9, 10), np.int32)
     launch = ("place", "place", source, [Buffer.of(y, is_output=True)], (2, 3, 2), (5, 3, 2))
@@ -124,6 +128,22 @@ def test_seed_shuffles_simd_groups_and_lanes():
 def test_seed_shuffles_threadgroups():
     options = (Options(seed=seed, checks=False) for seed in range(32))
     assert {run("y[id] = group.x;", groups=3, options=o)[0][0] for o in options} == {0, 1, 2}
+
+
+def test_simulate_records_each_launch_and_passes_its_options_on():
+    def identity_times(value, **options):
+        x, ids = mx.full((64, 1, 64), value), mx.zeros(64, mx.int32)
+        codes = mx.array(np.eye(64, dtype=np.uint8)).view(mx.uint32)[None]
+        weights = (codes, mx.ones((1, 64, 1)), mx.zeros((1, 64, 1)))
+        with simulate("nax", **options) as simulation:
+            y = np.array(mlx_moe.gather_qmm(x, *weights, None, ids, bits=8, group_size=64))
+        return np.unique(y).tolist(), simulation.launches
+
+    values, (sort, product) = identity_times(1 + 2.0**-12)
+    assert values == [1]
+    assert "sort_experts" in sort.entry and "NaxEngine" in product.entry
+    assert (product.bytes_stored, product.matrix_instructions) == (64 * 64 * 4, 4 * 2 * 4)
+    assert identity_times(1 + 2.0**-12, tf32=False)[0] == [1 + 2.0**-12]
 
 
 def test_unset_variable_is_not_a_lucky_zero():

@@ -36,7 +36,7 @@ FAULTS = {
         "out of bounds: .* at byte -171798.* of buffer 0",
     ),
     "struct copy past the end": (
-        "struct Three { float a, b, c; }; const Three t = ((const device Three*)x)[@]; y[id] = t.a;",
+        "struct Three { float a, b, c; }; Three t = ((const device Three*)x)[@]; y[id] = t.a;",
         *("21", "20"),
         "out of bounds: .* reads 12 bytes at byte 252 of buffer 0",
     ),
@@ -85,7 +85,7 @@ FAULTS = {
     ),
     "unwritten atomic": (
         (
-            "threadgroup atomic_int n; if (id == @) atomic_store_explicit(&n, 0, memory_order_relaxed);"
+            f"threadgroup atomic_int n; if (id == @) atomic_store_explicit(&n, 0, {RELAXED});"
             f"{GROUP_BARRIER} y[id] = atomic_fetch_add_explicit(&n, 1, memory_order_relaxed);"
         ),
         *("64", "0"),
@@ -258,7 +258,7 @@ def test_matrix_instruction_needs_a_whole_simd_group():
 
 
 def test_function_that_is_not_simulated_is_refused():
-    with pytest.raises(SimulatorError, match="not simulated.*quad_sum"):
+    with pytest.raises(SimulatorError, match=r"not simulated.*quad_sum"):
         run("y[id] = quad_sum(x[id]);")
 
 

@@ -15,13 +15,15 @@ _WORDS = {
     FaultKind.RACE: "race: {thread} {access}, with no barrier since thread {other} used it",
     FaultKind.THREADGROUP_RACE: "race: {thread} {access}, which another threadgroup wrote",
     FaultKind.DIVERGENT_BARRIER: "divergent barrier: {thread} reaches it, thread {other} does not",
-    FaultKind.DIVERGENT_SIMD: "divergent SIMD operation: {thread} reaches it, thread {other} does not",
+    FaultKind.DIVERGENT_SIMD: (
+        "divergent SIMD operation: {thread} reaches it, thread {other} does not"
+    ),
     FaultKind.ABSENT_LANE: "absent lane: the SIMD group of {thread} has no lane {other}",
     FaultKind.BAD_INDEX: "out of bounds: {thread} indexes past the end of an array",
     FaultKind.BAD_DIVISION: "integer division by zero in {thread}",
     FaultKind.BAD_SHIFT: "shift by a negative amount or by the type's width or more in {thread}",
     FaultKind.MISSING_RETURN: "{thread} leaves a function without returning a value",
-    FaultKind.CAPACITY: "one threadgroup passes more barriers or writes more than metalsim can track",
+    FaultKind.CAPACITY: "a threadgroup has more barriers or output than metalsim can track",
 }
 
 

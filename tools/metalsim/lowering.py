@@ -128,8 +128,9 @@ def lower(text: str, thread: str = "") -> tuple[str, list[str]]:
         names.append(name)
         declaration = (
             f"struct {holder} {{ {alignment} {found['type']} value{found['extents']}; }}; "
-            f"threadgroup auto& {name} = static_cast<threadgroup {holder}*>(metalsim_threadgroup_variable("
-            f"{len(names) - 1}, sizeof({holder}), alignof({holder})))->value;"
+            f"threadgroup auto& {name} = static_cast<threadgroup {holder}*>("
+            f"metalsim_threadgroup_variable({len(names) - 1}, sizeof({holder}), alignof({holder}))"
+            ")->value;"
         )
         lines = found[0].count("\n") - found["space"].count("\n")
         return found["space"] + declaration.replace("\n", " ") + "\n" * lines
