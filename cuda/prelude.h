@@ -14,6 +14,7 @@
 using uchar = unsigned char;
 using ushort = unsigned short;
 using uint = unsigned int;
+using ulong = unsigned long;
 using uint32_t = unsigned int;
 using bfloat = __nv_bfloat16;
 
@@ -44,11 +45,6 @@ __forceinline__ void threadgroup_barrier(mem_flags) { __syncthreads(); }
 __forceinline__ void simdgroup_barrier(mem_flags) { __syncwarp(); }
 
 // These need the whole warp, which is how the shaders call them.
-template <typename T>
-__forceinline__ T simd_shuffle(T value, ushort lane) {
-  return __shfl_sync(~0u, value, lane);
-}
-
 template <typename T>
 __forceinline__ T simd_shuffle_xor(T value, ushort mask) {
   return __shfl_xor_sync(~0u, value, mask);

@@ -88,17 +88,24 @@ MOE_FUNC float unpacked(const thread uint* words, int i) {
   }
 }
 
-// `Count` is 1, or a multiple of 8 at an address aligned to 16 bytes.
+// Adjacent elements, kept as they were loaded. `Count` is 1, or a multiple of 8 at an address
+// aligned to 16 bytes.
+template <typename T, int Count>
+struct Elements {
+  uint words[(Count * sizeof(T) + 3) / 4];
+
+  MOE_FUNC void load(const device T* from) thread {
+    load_words<int(Count * sizeof(T))>(reinterpret_cast<const device uchar*>(from), words);
+  }
+  MOE_FUNC float at(int i) const thread { return unpacked<T>(words, i); }
+};
+
 template <typename T, int Count>
 MOE_FUNC void load_floats(const device T* from, thread float* values) {
-  if constexpr (Count == 1) {
-    values[0] = float(from[0]);
-  } else {
-    uint words[Count * sizeof(T) / 4];
-    load_words<int(Count * sizeof(T))>(reinterpret_cast<const device uchar*>(from), words);
-    MOE_UNROLL
-    for (int i = 0; i < Count; i++) values[i] = unpacked<T>(words, i);
-  }
+  Elements<T, Count> elements;
+  elements.load(from);
+  MOE_UNROLL
+  for (int i = 0; i < Count; i++) values[i] = elements.at(i);
 }
 
 // The first 16 bytes' worth of `values`, rounded to T.
@@ -138,8 +145,14 @@ MOE_FUNC float read_float(const device uchar* array, Element type, size_t index)
   return float(reinterpret_cast<const device bfloat*>(array)[index]);
 }
 
+MOE_FUNC float routing_weight(const device uchar* weights, Element type, int slot) {
+  return type == Element::none ? 1.0f : read_float(weights, type, size_t(slot));
+}
+
 struct ShaderMath {
   MOE_FUNC static float exp(float value) { return precise::exp(value); }
+  MOE_FUNC static float log(float value) { return precise::log(value); }
+  MOE_FUNC static float sqrt(float value) { return precise::sqrt(value); }
   MOE_FUNC static float tanh(float value) { return precise::tanh(value); }
   MOE_FUNC static float divide(float top, float bottom) { return top / bottom; }
 };

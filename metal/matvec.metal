@@ -37,8 +37,7 @@ template <typename P>
         P::template matrix<typename P::Up>(MOE_PROJECTION(up, p), expert, p.inner, p.columns);
     const auto gate =
         P::template matrix<typename P::Gate>(MOE_PROJECTION(gate, p), expert, p.inner, p.columns);
-    const float weight =
-        p.weight_type == Element::none ? 1.0f : read_float(weights, p.weight_type, size_t(slot));
+    const float weight = routing_weight(weights, p.weight_type, slot);
 
     Lane dots;
     dots.rows[0] = P::row_of(x, slots.x_row(slot), p.inner);

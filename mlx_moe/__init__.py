@@ -5,7 +5,9 @@ from mlx_moe._activation import Activation
 from mlx_moe._engines import engine, engines
 from mlx_moe._ops.expert_mlp import expert_mlp
 from mlx_moe._ops.gather_qmm import gather_qmm
-from mlx_moe._ops.sort import Routing, align_block_size, sort_experts
+from mlx_moe._ops.permute import permute, unpermute
+from mlx_moe._ops.route import route
+from mlx_moe._ops.sort import Routing, align_block_size, sort_chunks, sort_experts, sort_mask
 from mlx_moe._weights import ExpertWeights
 
 __all__ = [
@@ -17,7 +19,12 @@ __all__ = [
     "engines",
     "expert_mlp",
     "gather_qmm",
+    "permute",
+    "route",
+    "sort_chunks",
     "sort_experts",
+    "sort_mask",
+    "unpermute",
 ]
 
 

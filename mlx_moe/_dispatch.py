@@ -39,7 +39,7 @@ class Op:
 
             if passes(self, path, built, stream, arguments, is_last=path is paths[-1]):
                 return self(stream, *arguments)
-        with mx.stream(mx.default_device() if stream is None else stream):
+        with _engines.on_stream(stream):
             return self.stock(*arguments)
 
 
@@ -59,7 +59,7 @@ def with_gradient(
 
     def in_place(function: Callable[..., Any], arrays: Sequence[mx.array], *first: Any) -> Any:
         given = dict(zip(present, arrays, strict=True))
-        with _engines.using(paths), mx.stream(mx.default_device() if stream is None else stream):
+        with _engines.using(paths), _engines.on_stream(stream):
             return function(*first, *(given.get(index) for index in range(len(inputs))))
 
     @mx.custom_function

@@ -90,6 +90,12 @@ def resolve(stream: Stream) -> tuple[tuple[Path, ...], Stream]:
     return paths, mx.gpu if paths[0].needs_gpu else mx.cpu
 
 
+def on_stream(stream: Stream) -> mx.StreamContext:
+    """Makes MLX's own operations inside the block run where an op on `stream` would."""
+    stream = resolve(stream)[1]
+    return mx.stream(mx.default_device() if stream is None else stream)
+
+
 @contextmanager
 def using(choice: Choice) -> Iterator[None]:
     token = _choice.set(choice)

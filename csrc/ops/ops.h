@@ -4,6 +4,7 @@
 
 #include "csrc/choose/choose.h"
 #include "csrc/ops/weights.h"
+#include "metal/portable/route_params.h"
 
 namespace moe {
 
@@ -22,6 +23,31 @@ Arrays sort_experts(Builder& builder, const char* op, const mx::array& ids, int6
                     int64_t block_size, std::optional<int64_t> capacity,
                     std::optional<int64_t> max_rows, const MaybeArray& expert_map,
                     bool fills_with_slot_count);
+
+// The choices that are not sizes, which Python has checked already.
+struct RouteOptions {
+  Score score;
+  Rank rank;
+  bool ties_to_higher;
+  bool group_ties_to_higher;
+  int group_best_of;
+  bool losers_score_zero;
+};
+
+Arrays route(Builder& builder, const mx::array& logits, int64_t top_k, const MaybeArray& bias,
+             std::optional<int64_t> groups, std::optional<int64_t> top_groups, bool normalize,
+             float scale, const MaybeArray& expert_scale, const RouteOptions& options);
+
+// Rows of x, whose first axes are `sources`, in the order of `table`.
+Arrays permute(Builder& builder, const mx::array& x, const mx::array& table,
+               const std::vector<int>& sources);
+
+Arrays unpermute(Builder& builder, const mx::array& rows, const mx::array& row_to_slot,
+                 const mx::array& slot_to_row, const MaybeArray& weights);
+
+// For arguments that unpermute has accepted.
+Arrays unpermute_gradient(Builder& builder, const mx::array& rows, const mx::array& row_to_slot,
+                          const mx::array& weights, const mx::array& cotangent);
 
 // What the chooser needs to know about this machine, with sizes left at zero.
 Problem problem_for(EngineKind engine, mx::Dtype type, int bits, bool lines_are_columns);

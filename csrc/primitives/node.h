@@ -2,6 +2,7 @@
 //
 //   kName                        for graphs and messages
 //   shapes(operands)             of the outputs
+//   fits(operands)               whether shapes that no op has validated are safe to run
 //   shader(operands, engine)     the specialisation, which no size of the batch may affect
 //   dispatch(operands, outputs)  the GPU's parameters and grid
 //   cpu_task(operands, outputs, engine)
@@ -57,7 +58,13 @@ class Node : public mx::Primitive {
   }
 
   std::vector<mx::Shape> output_shapes(const std::vector<mx::array>& inputs) override {
-    return op_.shapes(operands_of(inputs));
+    const Operands operands = operands_of(inputs);
+    if (!op_.fits(operands)) {
+      throw std::invalid_argument(std::string(Op::kName) +
+                                  ": under mx.compile(shapeless=True), only the count of tokens"
+                                  " may change between calls, and in every argument alike");
+    }
+    return op_.shapes(operands);
   }
 
   bool is_equivalent(const Primitive& other) const override {

@@ -46,6 +46,18 @@ struct Product {
     return {shape};
   }
 
+  bool fits(const Operands& in) const {
+    const auto holds = [&](int first, const Format& format) {
+      const int64_t weights = int64_t(layout.experts) * fixed.inner * fixed.columns;
+      return int64_t(in[first + kCodes]->nbytes()) * 8 == weights * format.bits;
+    };
+    const int width = in[kX]->shape(-1);
+    return layout.fits(in[kX], in[kIds], in[kSourceIds]) &&
+           (width == fixed.inner || width == (fixed.inner + 15) / 16 * 16) &&
+           holds(kUp, up_format) && (!gate_format || holds(kGate, *gate_format)) &&
+           (!weights(in) || weights(in)->shape() == in[kIds]->shape());
+  }
+
   ProductParams params(const Operands& in) const {
     ProductParams p = fixed;
     p.slots = layout.params(in[kX], in[kIds], in[kSourceIds], in[kExpertMap]);

@@ -31,6 +31,14 @@ struct SlotLayout {
             .ids_per_source = int(std::max<int64_t>(1, id_count / std::max<int64_t>(1, sources)))};
   }
 
+  // Whether every id has a source to read.
+  bool fits(const mx::array* x, const mx::array* ids, const mx::array* source_ids) const {
+    if (!x || !ids) return true;
+    if (source_ids) return source_ids->size() == ids->size();
+    const SlotParams p = params(x, ids, nullptr, nullptr);
+    return size_t(p.sources) * p.ids_per_source == ids->size() || ids->size() == 0;
+  }
+
   bool operator==(const SlotLayout&) const = default;
 };
 

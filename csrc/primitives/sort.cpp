@@ -30,6 +30,8 @@ struct SortBase {
             .counted = counts_first};
   }
 
+  bool fits(const Operands& in) const { return layout.fits(in[kX], in[kIds], in[kSourceIds]); }
+
   Dispatch dispatch(const Operands& in, const std::vector<mx::array>&) const {
     const SortParams p = params(in);
     return {p, p.chunks, kSortThreads};

@@ -1,37 +1,48 @@
 #include "csrc/primitives/unpermute.h"
 
+#include "csrc/cpu/routing.h"
 #include "csrc/primitives/types.h"
-#include "metal/portable/routing_params.h"
 
 namespace moe {
 namespace {
 
+enum Operand { kRows, kTable, kWeights, kCotangent };
+
+int width_for(int columns) { return columns % 8 == 0 ? 8 : 1; }
+
+cpu::RoutedRows host_rows(const Operands& in) {
+  return {data_of<char>(in[kRows]), element_of(in[kRows]), data_of<uint32_t>(in[kTable]),
+          data_of<char>(in[kWeights])};
+}
+
 struct Unpermute {
   static constexpr const char* kName = "MoeUnpermute";
-  enum Operand { kRows, kSlotToRow, kWeights };
 
   bool rows_are_slots;
   int columns;
   Element out_type;
 
-  int width() const { return columns % 8 == 0 ? 8 : 1; }
-
   std::vector<mx::Shape> shapes(const Operands& in) const {
-    mx::Shape shape = in[rows_are_slots ? kWeights : kSlotToRow]->shape();
+    mx::Shape shape = in[rows_are_slots ? kWeights : kTable]->shape();
     shape.back() = columns;
     return {shape};
   }
 
+  bool fits(const Operands& in) const {
+    return in[kRows]->shape(-1) == columns &&
+           (!in[kWeights] || in[kWeights]->size() == in[kTable]->size());
+  }
+
   Shader shader(const Operands& in, const Engine&) const {
-    return {
-        "metal/unpermute.metal", nullptr,
-        template_id("unpermute", shader_type(in[kRows]->dtype()), shader_type(out_type), width()),
-        kRowThreads};
+    return {"metal/unpermute.metal", nullptr,
+            template_id("unpermute", shader_type(in[kRows]->dtype()), shader_type(out_type),
+                        width_for(columns)),
+            kRowThreads};
   }
 
   UnpermuteParams params(const Operands& in, const mx::array& out) const {
     return {.tokens = int(out.size() / columns),
-            .slots_per_token = in[rows_are_slots ? kWeights : kSlotToRow]->shape(-1),
+            .slots_per_token = in[rows_are_slots ? kWeights : kTable]->shape(-1),
             .rows = int(in[kRows]->size() / columns),
             .columns = columns,
             .rows_are_slots = rows_are_slots,
@@ -39,17 +50,71 @@ struct Unpermute {
   }
 
   Dispatch dispatch(const Operands& in, const std::vector<mx::array>& out) const {
-    return {params(in, out[0]), ceil_div(out[0].size() / width(), kRowThreads), kRowThreads};
+    return {params(in, out[0]), ceil_div(out[0].size() / width_for(columns), kRowThreads),
+            kRowThreads};
   }
 
-  std::function<void()> cpu_task(const Operands&, std::vector<mx::array>&, const Engine&) const {
-    throw std::logic_error("the CPU sums inside its product");
+  std::function<void()> cpu_task(const Operands& in, std::vector<mx::array>& out,
+                                 const Engine&) const {
+    return [p = params(in, out[0]), rows = host_rows(in), to = data_of<char>(out[0])] {
+      cpu::unpermute(p, rows, to);
+    };
   }
 
   bool operator==(const Unpermute&) const = default;
 };
 
+struct UnpermuteGradient {
+  static constexpr const char* kName = "MoeUnpermuteGradient";
+
+  int columns;
+
+  std::vector<mx::Shape> shapes(const Operands& in) const {
+    return {in[kRows]->shape(), in[kTable]->shape()};
+  }
+
+  bool fits(const Operands& in) const {
+    return in[kRows]->shape() == mx::Shape{in[kTable]->shape(0), columns} &&
+           in[kCotangent]->size() * in[kWeights]->shape(-1) == in[kWeights]->size() * columns;
+  }
+
+  Shader shader(const Operands& in, const Engine&) const {
+    return {"metal/unpermute.metal", nullptr,
+            template_id("unpermute_gradient", shader_type(in[kRows]->dtype()), width_for(columns)),
+            kRowThreads};
+  }
+
+  UnpermuteParams params(const Operands& in) const {
+    return {.tokens = int(in[kCotangent]->size() / columns),
+            .slots_per_token = in[kWeights]->shape(-1),
+            .rows = in[kRows]->shape(0),
+            .columns = columns,
+            .weight_type = element_of(in[kWeights])};
+  }
+
+  Dispatch dispatch(const Operands& in, const std::vector<mx::array>&) const {
+    return {params(in), ceil_div(in[kRows]->shape(0), kRowThreads / 32), kRowThreads};
+  }
+
+  std::function<void()> cpu_task(const Operands& in, std::vector<mx::array>& out,
+                                 const Engine&) const {
+    return [p = params(in), rows = host_rows(in), cotangent = data_of<char>(in[kCotangent]),
+            for_rows = data_of<char>(out[0]), for_weights = data_of<float>(out[1])] {
+      cpu::unpermute_gradient(p, rows, cotangent, for_rows, for_weights);
+    };
+  }
+
+  bool operator==(const UnpermuteGradient&) const = default;
+};
+
 }  // namespace
+
+std::vector<mx::array> sum_rows_gradient(Builder& builder, const mx::array& rows,
+                                         const mx::array& row_to_slot, const mx::array& weights,
+                                         const mx::array& cotangent) {
+  return apply(builder, UnpermuteGradient{rows.shape(-1)}, {rows, row_to_slot, weights, cotangent},
+               {rows.dtype(), mx::float32});
+}
 
 mx::array sum_rows(Builder& builder, const mx::array& rows, const mx::array& slot_to_row,
                    const MaybeArray& weights, bool rows_are_slots, mx::Dtype type) {

@@ -9,4 +9,9 @@ namespace moe {
 mx::array sum_rows(Builder& builder, const mx::array& rows, const mx::array& slot_to_row,
                    const MaybeArray& weights, bool rows_are_slots, mx::Dtype type);
 
+// The gradients of rows [P, H], and of each row's weight [P].
+std::vector<mx::array> sum_rows_gradient(Builder& builder, const mx::array& rows,
+                                         const mx::array& row_to_slot, const mx::array& weights,
+                                         const mx::array& cotangent);
+
 }  // namespace moe

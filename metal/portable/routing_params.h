@@ -23,6 +23,14 @@ struct SortParams {
 };
 
 MOE_CONSTANT int kRowThreads = 128;
+MOE_CONSTANT int kWordsPerThread = 4;
+
+// out[r] = x[table[r]], or zeros
+struct PermuteParams {
+  int rows;
+  int sources;
+  int row_bytes;
+};
 
 // y[t] = the sum over kept slots s of token t of weights[s] * rows[slot_to_row[s]]
 struct UnpermuteParams {
@@ -33,5 +41,11 @@ struct UnpermuteParams {
   int rows_are_slots;  // Whether slot s has row s, and the table only says which are kept.
   Element weight_type;
 };
+
+// The row of a slot, or -1 if it is dropped. A table that the caller made may hold anything.
+MOE_FUNC int row_of_slot(const MOE_DEVICE uint32_t* slot_to_row, int slot, UnpermuteParams p) {
+  if (p.rows_are_slots == 0) return checked_id(slot_to_row, 1, slot, p.rows);
+  return int(slot_to_row[slot]) < 0 ? -1 : slot;
+}
 
 }  // namespace moe

@@ -6,8 +6,9 @@ import mlx.core as mx
 
 from mlx_moe import _ext, _samples
 from mlx_moe._dispatch import Arguments, Op
-from mlx_moe._engines import Stream
+from mlx_moe._engines import Stream, on_stream
 from mlx_moe._stock import sort as stock
+from mlx_moe._stock.ids import checked
 
 
 class Routing(NamedTuple):
@@ -70,3 +71,56 @@ def align_block_size(
     options = (num_experts, block_size, None, None, expert_map, True)
     _, sorted_ids, _, offsets, _, expert_ids = _table(stream, "align_block_size", ids, *options)
     return sorted_ids, expert_ids, mx.split(offsets, [num_experts], stream=stream)[1]
+
+
+def sort_mask(
+    mask: mx.array,
+    *,
+    block_size: int = 1,
+    capacity: int | None = None,
+    max_rows: int | None = None,
+    stream: Stream = None,
+) -> Routing:
+    """`sort_experts` for a 0/1 mask [T, E]. A token's slot e is expert e, so weights are [T, E].
+
+    Give the number of ones as `max_rows`, or the table has room for all T * E slots.
+    """
+    if not isinstance(mask, mx.array) or mask.ndim < 2:
+        raise ValueError(f"sort_mask: mask is {_described(mask)}, but needs axes [tokens, experts]")
+    with on_stream(stream):
+        ids = mx.where(mx.stop_gradient(mask), mx.arange(mask.shape[-1]), -1)
+    options = (mask.shape[-1], block_size, capacity, max_rows, None, False)
+    return Routing(*_table(stream, "sort_mask", ids, *options)[:5])
+
+
+def sort_chunks(sizes: mx.array, order: mx.array, rows: int, *, stream: Stream = None) -> Routing:
+    """The table that reorders `rows` rows in whole chunks: new chunk i is old chunk `order[i]`.
+
+    `sizes` has the old chunks' lengths. Rows that no chunk in `order` covers are dropped.
+    """
+    for name, array in (("sizes", sizes), ("order", order)):
+        if not isinstance(array, mx.array) or array.ndim != 1 or not array.size:
+            raise ValueError(
+                f"sort_chunks: {name} is {_described(array)}, but needs to be [chunks]"
+            )
+        if not mx.issubdtype(array.dtype, mx.integer):
+            raise ValueError(f"sort_chunks: {name} has type {array.dtype}, but needs integers")
+    if not isinstance(rows, int) or not 0 <= rows <= 2**30:
+        raise ValueError(f"sort_chunks: rows is {rows!r}, but needs to be from 0 to {2**30}")
+    with on_stream(stream):
+        ends = mx.cumsum(mx.clip(sizes.astype(mx.int64), 0, rows))
+        chunks = mx.searchsorted(ends, mx.arange(rows, dtype=mx.int64), side="right")
+        # A chunk that is named twice goes to the later place, and a bad name to a spare one.
+        places = (
+            mx.full(sizes.size + 1, -1)
+            .at[checked(order, sizes.size)]
+            .maximum(mx.arange(order.size))
+        )
+        ids, places = chunks[:, None], places[:-1]
+    return Routing(
+        *_table(stream, "sort_chunks", ids, order.size, 1, None, None, places, False)[:5]
+    )
+
+
+def _described(value: object) -> str:
+    return f"of shape {value.shape}" if isinstance(value, mx.array) else f"a {type(value).__name__}"

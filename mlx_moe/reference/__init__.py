@@ -6,8 +6,10 @@ arrays, with sums in float64.
 
 from mlx_moe.reference.arrays import rounded, to_numpy
 from mlx_moe.reference.formats import dequantize
+from mlx_moe.reference.permute import permute, unpermute
 from mlx_moe.reference.products import activate, expert_mlp, gather_qmm
-from mlx_moe.reference.sort import align_block_size, sort_experts
+from mlx_moe.reference.route import route
+from mlx_moe.reference.sort import align_block_size, sort_chunks, sort_experts, sort_mask
 
 __all__ = [
     "activate",
@@ -15,7 +17,12 @@ __all__ = [
     "dequantize",
     "expert_mlp",
     "gather_qmm",
+    "permute",
     "rounded",
+    "route",
+    "sort_chunks",
     "sort_experts",
+    "sort_mask",
     "to_numpy",
+    "unpermute",
 ]

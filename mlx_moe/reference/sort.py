@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from mlx_moe.reference.arrays import Array, checked_ids
+from mlx_moe.reference.arrays import Array, checked_ids, to_numpy
 
 
 class Routing(NamedTuple):
@@ -63,3 +63,20 @@ def align_block_size(
     used = np.repeat(np.arange(num_experts), np.diff(table.offsets) // block_size)
     expert_ids[: len(used)] = used
     return sorted_ids, expert_ids, table.offsets[-1:]
+
+
+def sort_mask(
+    mask: Any, *, block_size: int = 1, capacity: int | None = None, max_rows: int | None = None
+) -> Routing:
+    experts = mask.shape[-1]
+    ids = np.where(to_numpy(mask), np.arange(experts), -1)
+    return sort_experts(ids, experts, block_size=block_size, capacity=capacity, max_rows=max_rows)
+
+
+def sort_chunks(sizes: Any, order: Any, rows: int) -> Routing:
+    bounds = np.cumsum([0, *np.clip(to_numpy(sizes).astype(np.int64), 0, rows)])
+    ids = np.full((rows, 1), -1)
+    for place, chunk in enumerate(checked_ids(order, len(sizes))):
+        if chunk >= 0:
+            ids[bounds[chunk] : bounds[chunk + 1]] = place
+    return sort_experts(ids, len(order))

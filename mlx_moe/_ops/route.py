@@ -1,0 +1,100 @@
+"""From the router's logits to ids and weights."""
+
+import functools
+from typing import Any
+
+import mlx.core as mx
+
+from mlx_moe import _ext, _samples
+from mlx_moe._dispatch import Arguments, MaybeArrays, Op, with_gradient
+from mlx_moe._engines import Stream
+from mlx_moe._stock import route as stock
+
+_CHOICES = {
+    "score": ("softmax", "sigmoid", "sqrt_softplus"),
+    "rank": ("score", "rounded", "logit"),
+    "ties": ("lower", "higher"),
+    "group_ties": ("lower", "higher"),
+    "group_rating": ("top2", "max"),
+    "losing_groups": ("exclude", "zero"),
+}
+
+
+@functools.cache
+def _options(*given: str) -> _ext.RouteOptions:
+    for (name, known), value in zip(_CHOICES.items(), given, strict=True):
+        if value not in known:
+            raise ValueError(f"route: {name} is {value!r}, but needs to be one of {known}")
+    score, rank, ties, group_ties, group_rating, losing_groups = given
+    return _ext.RouteOptions(
+        *(_ext.Score[score], _ext.Rank[rank], ties == "higher", group_ties == "higher"),
+        *(2 if group_rating == "top2" else 1, losing_groups == "zero"),
+    )
+
+
+def _sample(logits: mx.array, *_: Any) -> Arguments:
+    """Ranking the logits themselves leaves no near tie for rounding to decide."""
+    options = _options("softmax", "logit", "lower", "lower", "top2", "exclude")
+    return _samples.normal(0, 7, 72, dtype=logits.dtype), 5, None, 6, 3, True, 1.0, None, options
+
+
+_route = Op(_ext.route, stock.route, _sample)
+
+
+def route(
+    logits: mx.array,
+    top_k: int,
+    *,
+    score: str = "softmax",
+    bias: mx.array | None = None,
+    groups: int | None = None,
+    top_groups: int | None = None,
+    normalize: bool = True,
+    scale: float = 1.0,
+    expert_scale: mx.array | None = None,
+    rank: str = "score",
+    ties: str = "lower",
+    group_rating: str = "top2",
+    group_ties: str = "lower",
+    losing_groups: str = "exclude",
+    stream: Stream = None,
+) -> tuple[mx.array, mx.array]:
+    """Picks each token's `top_k` experts from `logits` [..., E], best first.
+
+    Returns int32 ids and float32 weights, both [..., top_k]. Experts are ranked by `score`
+    ("softmax", "sigmoid" or "sqrt_softplus") plus `bias` [E]. With `groups`, only the best
+    `top_groups` compete. The weights are the unbiased scores, over their sum if `normalize`, times
+    `scale` and `expert_scale` [E].
+
+    The other options reproduce particular models' choices:
+    `rank`: "score", "rounded" (scores in the logits' type, in the weights too) or "logit";
+    `ties`, `group_ties`: the "lower" or "higher" index wins;
+    `group_rating`: "top2" (the sum of a group's two best values) or "max";
+    `losing_groups`: "exclude", or "zero" (their experts compete with the value 0).
+    """
+    options = _options(*map(str, (score, rank, ties, group_ties, group_rating, losing_groups)))
+
+    def forward(logits: mx.array, bias: Any, expert_scale: Any, stream: Stream = None) -> Any:
+        return _route(
+            stream, logits, top_k, bias, groups, top_groups, normalize, scale, expert_scale, options
+        )
+
+    ids, weights = forward(logits, bias, expert_scale, stream)
+    if not _ext.is_traced(weights):
+        return ids, weights
+
+    def backward(
+        cotangents: Any, outputs: Any, logits: mx.array, _: Any, factors: Any
+    ) -> MaybeArrays:
+        def weigh(logits: mx.array, factors: mx.array | None = None) -> mx.array:
+            chosen = mx.stop_gradient(outputs[0])
+            return stock.weights_of(
+                stock.scores_of(logits, options), chosen, normalize, scale, factors
+            )
+
+        primals = [logits] if factors is None else [logits, factors]
+        gradients = mx.vjp(weigh, primals, [cotangents[1]])[1]
+        return gradients[0], None, gradients[-1]
+
+    ids, weights = with_gradient(forward, backward, (logits, bias, expert_scale), stream)
+    return mx.stop_gradient(ids, stream=stream), weights
