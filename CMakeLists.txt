@@ -41,6 +41,9 @@ target_compile_definitions(_ext PRIVATE NDEBUG)
 
 if(APPLE)
   target_sources(_ext PRIVATE csrc/launch/metal.cpp)
+  # MLX's target names its frameworks by their paths inside Xcode.app, which many Macs lack.
+  set_target_properties(mlx PROPERTIES INTERFACE_LINK_LIBRARIES "")
+  target_link_libraries(_ext PRIVATE "-framework Metal" "-framework Foundation")
   set_target_properties(_ext PROPERTIES INSTALL_RPATH "@loader_path/../mlx/lib")
 else()
   target_sources(_ext PRIVATE csrc/launch/cuda.cpp)

@@ -32,10 +32,11 @@ struct Plan {
 // What an op captures when it is built.
 struct Engine {
   EngineKind kind = EngineKind::cpu;
-  int instruction_set = 0;   // cpu only: a position in cpu::instruction_sets().
-  bool simulated = false;    // Shaders go to the launcher hook, on a CPU stream.
-  bool self_checks = false;  // An op hands back shaders that have yet to pass their check.
-  std::optional<Plan> plan;  // Overrides the chooser, for checks, sweeps and tuning.
+  int instruction_set = 0;        // cpu only: a position in cpu::instruction_sets().
+  bool simulated = false;         // Shaders go to the launcher hook, on a CPU stream.
+  bool self_checks = false;       // An op hands back shaders that have yet to pass their check.
+  std::optional<Plan> plan;       // Overrides the chooser, for checks, sweeps and tuning.
+  bool int8_activations = false;  // cpu only.
 
   bool runs_shaders() const { return kind != EngineKind::cpu && kind != EngineKind::stock; }
   bool operator==(const Engine&) const = default;

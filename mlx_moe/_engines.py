@@ -25,11 +25,19 @@ class Path:
     simulated: bool = False
     self_checks: bool = False
     plan: _ext.Plan | None = None
+    int8_activations: bool = False
     engine: _ext.Engine = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
         kind = _ext.EngineKind[self.name]
-        made = _ext.Engine(kind, self.instruction_set, self.simulated, self.self_checks, self.plan)
+        made = _ext.Engine(
+            kind,
+            self.instruction_set,
+            self.simulated,
+            self.self_checks,
+            self.plan,
+            self.int8_activations,
+        )
         object.__setattr__(self, "engine", made)
 
     @property
@@ -56,6 +64,8 @@ def engines() -> list[str]:
 @functools.cache
 def _named(name: str) -> tuple[Path, ...]:
     sets = [f"cpu:{instruction_set}" for instruction_set in _ext.instruction_sets()]
+    if name.removesuffix(":int8") in ("cpu", *sets) and name.endswith(":int8"):
+        return (replace(_named(name.removesuffix(":int8"))[0], int8_activations=True),)
     if name in sets:
         return (Path("cpu", sets.index(name)),)
     if name not in (*engines(), "stock"):
@@ -109,7 +119,8 @@ def engine(name: str) -> AbstractContextManager[None]:
     """Ops built inside the `with` block use this engine, and never fall back to another.
 
     `name` is one of `engines()`, "stock" for MLX's own operations, or "cpu:" and an instruction
-    set, such as "cpu:avx2".
+    set, such as "cpu:avx2". A CPU engine's name may end in ":int8", which lets it round activations
+    to int8 for speed.
     """
     return using(_named(name))
 

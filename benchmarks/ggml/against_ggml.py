@@ -23,7 +23,7 @@ from numpy.typing import NDArray
 import mlx_moe
 
 EXPERTS, TOP_K, HIDDEN, INTERMEDIATE = 128, 8, 2048, 768
-# ggml rounds activations to int8, which costs about 2%; a wrong kernel is off by far more.
+# Rounding activations to int8 costs about 2%; a wrong kernel is off by far more.
 MAX_ERROR = 0.05
 # Lets one library's spinning threads go to sleep before the other is timed.
 SETTLE_SECONDS = 0.02
@@ -66,16 +66,18 @@ class OurLayer:
             mx.eval(stacked)
             self.projections.append(mlx_moe.ExpertWeights(*stacked))
 
-    def time(self, x: Floats, routings: Routings) -> tuple[float, float]:
+    def time(self, x: Floats, routings: Routings, int8: bool) -> tuple[float, float]:
         """All calls run under one eval, as a model's layers do."""
         gate, up, down = self.projections
         rows, all_ids = mx.array(x).astype(mx.bfloat16), [mx.array(ids) for ids in routings]
         weights = mx.full(all_ids[0].shape, 1 / TOP_K)
         mx.eval(rows, weights)
         start = time.perf_counter()
-        outputs = [
-            mlx_moe.expert_mlp(rows, ids, weights, gate=gate, up=up, down=down) for ids in all_ids
-        ]
+        with mlx_moe.engine(os.environ.get("MLX_MOE_ENGINE", "cpu") + ":int8" * int8):
+            outputs = [
+                mlx_moe.expert_mlp(rows, ids, weights, gate=gate, up=up, down=down)
+                for ids in all_ids
+            ]
         mx.eval(outputs)
         seconds = (time.perf_counter() - start) / len(routings)
         y = np.array(outputs[-1].astype(mx.float32))
@@ -142,7 +144,8 @@ def main() -> int:
     matrices = [0.02 * random.standard_normal(shape, dtype=np.float32) for shape in shapes]
     ours, theirs = OurLayer(matrices), ggml_layers(ggml, matrices)
     contenders: dict[str, Contender] = {
-        "mlx_moe": ours.time,
+        "mlx_moe": partial(ours.time, int8=False),
+        "mlx_moe int8": partial(ours.time, int8=True),
         **{name: partial(time_ggml, layer) for name, layer in theirs.items()},
     }
     print(f"tokens {'':22} {'ms':>9} {'vs best ggml':>13} {'error':>7}")

@@ -21,15 +21,12 @@ struct LaunchRecord {
 
 LaunchRecord record_of(const Launch& launch) {
   LaunchRecord record{&launch.kernel, {}, launch.dispatch};
-  const auto add = [&](const mx::array& array) {
-    const bool is_output =
-        std::any_of(launch.outputs.begin(), launch.outputs.end(),
-                    [&](const mx::array& out) { return out.id() == array.id(); });
+  const auto add = [&](const mx::array& array, bool is_output) {
     record.buffers.push_back({reinterpret_cast<uintptr_t>(data_of<char>(&array)), array.nbytes(),
                               array.offset(), is_output});
   };
-  for (size_t index = 0; index < launch.operands.size(); index++) add(launch.bound(index));
-  for (const mx::array& output : launch.outputs) add(output);
+  for (size_t index = 0; index < launch.operands.size(); index++) add(launch.bound(index), false);
+  for (const mx::array& output : launch.outputs) add(output, true);
   return record;
 }
 
@@ -136,9 +133,9 @@ void bind_engines(nb::module_& module) {
       .value("nax", EngineKind::nax);
   bind_plans(module);
   nb::class_<Engine>(module, "Engine")
-      .def(nb::init<EngineKind, int, bool, bool, std::optional<Plan>>(), "kind"_a,
+      .def(nb::init<EngineKind, int, bool, bool, std::optional<Plan>, bool>(), "kind"_a,
            "instruction_set"_a = 0, "simulated"_a = false, "self_checks"_a = false,
-           "plan"_a = nb::none());
+           "plan"_a = nb::none(), "int8_activations"_a = false);
   bind_launches(module);
 
   module.def("instruction_sets", &cpu::instruction_sets);

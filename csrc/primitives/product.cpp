@@ -154,7 +154,8 @@ struct Product {
         .activation = activation,
         .weights = data_of<uint8_t>(weights(in)),
         .out = data_of<uint8_t>(out[0]),
-        .out_type = out_type};
+        .out_type = out_type,
+        .int8_activations = engine.int8_activations};
     return [product, set = engine.instruction_set] { cpu::run(product, set); };
   }
 

@@ -2,7 +2,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 from support import problems
-from support.accuracy import assert_close, check_layer
+from support.accuracy import assert_close, check_layer, rms
 from support.problems import AFFINE4, AFFINE8, DTYPES, MXFP4, NVFP4, Format, evaluated
 
 import mlx_moe
@@ -127,3 +127,17 @@ def test_one_pass_agrees_with_chunks(engine, rng):
     whole = check_layer(engine, *inputs, **layer)
     chunks = [mlx_moe.expert_mlp(*(a[at : at + 2048] for a in inputs), **layer) for at in (0, 2048)]
     assert_close(mlx_moe.reference.to_numpy(mx.concatenate(chunks)), whole, mx.bfloat16, engine)
+
+
+@pytest.mark.parametrize("tokens", [1, 90])
+def test_int8_activations_cost_about_a_hundredth(rng, tokens):
+    if mlx_moe._ext.instruction_sets()[0] == "baseline":
+        pytest.skip("this processor has no int8 kernels")
+    (x, ids, weights), layer = small(rng, tokens)
+    expected = mlx_moe.reference.expert_mlp(x, ids % 5, weights, **layer)
+    errors = {}
+    for name in ("cpu", "cpu:int8"):
+        with mlx_moe.engine(name):
+            y = mlx_moe.expert_mlp(x, ids % 5, weights, **layer, dtype=mx.float32)
+        errors[name] = rms(np.array(y) - expected) / rms(expected)
+    assert errors["cpu"] < 0.006 and errors["cpu"] < errors["cpu:int8"] < 0.03
