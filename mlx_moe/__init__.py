@@ -1,5 +1,8 @@
 """Fast quantized Mixture-of-Experts layers for MLX."""
 
+import importlib
+from typing import TYPE_CHECKING
+
 from mlx_moe import _backend  # noqa: F401  (explains a wrong MLX before anything else trips on it)
 from mlx_moe._activation import Activation
 from mlx_moe._engines import engine, engines
@@ -10,6 +13,10 @@ from mlx_moe._ops.route import route
 from mlx_moe._ops.sort import Routing, align_block_size, sort_chunks, sort_experts, sort_mask
 from mlx_moe._weights import ExpertWeights
 
+if TYPE_CHECKING:
+    from mlx_moe._models.parallel import load_expert_parallel
+    from mlx_moe._models.patching import patch, status, unpatch
+
 __all__ = [
     "Activation",
     "ExpertWeights",
@@ -19,19 +26,31 @@ __all__ = [
     "engines",
     "expert_mlp",
     "gather_qmm",
+    "load_expert_parallel",
+    "patch",
     "permute",
     "route",
     "sort_chunks",
     "sort_experts",
     "sort_mask",
+    "status",
+    "unpatch",
     "unpermute",
 ]
 
+# These import NumPy or mlx.nn, which most programs need not wait for.
+_LAZY_MODULES = ("nn", "reference")
+_LAZY_FUNCTIONS = {
+    "load_expert_parallel": "parallel",
+    "patch": "patching",
+    "status": "patching",
+    "unpatch": "patching",
+}
+
 
 def __getattr__(name: str) -> object:
-    # These import NumPy or mlx.nn, which most programs need not wait for.
-    if name == "reference":
-        import importlib
-
+    if name in _LAZY_MODULES:
         return importlib.import_module(f"mlx_moe.{name}")
+    if name in _LAZY_FUNCTIONS:
+        return getattr(importlib.import_module(f"mlx_moe._models.{_LAZY_FUNCTIONS[name]}"), name)
     raise AttributeError(f"module 'mlx_moe' has no attribute {name!r}")

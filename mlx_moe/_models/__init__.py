@@ -1,0 +1,1 @@
+"""Puts the kernels into existing models, and leaves their parameters where they are."""

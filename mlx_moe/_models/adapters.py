@@ -1,0 +1,203 @@
+"""Fuses the router and the weighted sum of the mlx-lm blocks that are listed here."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import mlx.core as mx
+from mlx.nn.layers.distributed import sum_gradients
+
+from mlx_moe._models.experts import mix
+from mlx_moe._models.styles import (
+    Style,
+    biased,
+    child,
+    child_in_float32,
+    normalized_input,
+    own_weight,
+    own_weight_in_float32,
+    softmax_first,
+    top_logits,
+)
+from mlx_moe._models.swap import Module, Swapped, class_name
+
+_GATE = child("gate")
+_DEEPSEEK_V3 = biased(own_weight)
+
+# By the class that chooses the experts: a router module, or the block itself.
+STYLES: dict[str, Style] = {
+    "qwen2_moe.Qwen2MoeSparseMoeBlock": softmax_first(_GATE, "lower"),
+    "qwen3_moe.Qwen3MoeSparseMoeBlock": softmax_first(_GATE, "higher"),
+    "qwen3_next.Qwen3NextSparseMoeBlock": softmax_first(_GATE, "higher"),
+    "mellum.MellumSparseMoeBlock": softmax_first(_GATE, "higher"),
+    "olmoe.OlmoeSparseMoeBlock": softmax_first(_GATE, "lower"),
+    "hunyuan.MoeBlock": softmax_first(_GATE, "lower"),
+    "deepseek.MoEGate": softmax_first(own_weight, "lower"),
+    "deepseek_v2.MoEGate": softmax_first(own_weight, "lower"),
+    "mixtral.MixtralSparseMoeBlock": top_logits(_GATE, "lower"),
+    "phixtral.MOE": top_logits(_GATE, "lower"),
+    "jamba.JambaSparseMoeBlock": top_logits(child("router"), "lower"),
+    "gpt_oss.MLPBlock": top_logits(child("router"), "higher"),
+    "granitemoe.GraniteMoeTopKGating": top_logits(child("layer"), "higher"),
+    "granitemoehybrid.GraniteMoeHybridTopKGating": top_logits(child("layer"), "higher"),
+    "gemma4_text.Router": top_logits(normalized_input, "higher"),
+    "deepseek_v3.MoEGate": _DEEPSEEK_V3,
+    "deepseek_v32.MoEGate": _DEEPSEEK_V3,
+    "dots1.Dots1TopkRouter": _DEEPSEEK_V3,
+    "exaone_moe.MoEGate": _DEEPSEEK_V3,
+    "glm4_moe.MoEGate": _DEEPSEEK_V3,
+    "glm4_moe_lite.MoEGate": _DEEPSEEK_V3,
+    "mimo_v2_flash.MoEGate": _DEEPSEEK_V3,
+    "nemotron_h.MoEGate": _DEEPSEEK_V3,
+    "deepseek_v41.Router": biased(own_weight_in_float32),
+    "minimax.MiniMaxSparseMoeBlock": biased(child_in_float32("gate"), normalizes_one=True),
+    "minimax_m3_vl.SparseMoeBlock": biased(_GATE, normalizes_one=True),
+    "step3p5.Step3p5MoEGate": biased(_GATE, "router_bias", normalizes_one=True),
+    "afmoe.AfmoeMoE": biased(child("router"), "expert_bias"),
+    "bailing_moe.BailingMoeGate": biased(child("gate_proj"), "expert_bias", ties="higher"),
+    "bailing_moe_linear.Gate": biased(child("gate_proj"), "expert_bias"),
+    "bailing_hybrid.Gate": biased(child("gate_proj"), "expert_bias", losing_groups="exclude"),
+    "bailing_moe_v3.BailingGate": biased(
+        own_weight_in_float32, "expert_bias", normalizes_one=True, losing_groups="exclude"
+    ),
+}
+
+# (block, its input, the routed experts as a function of their input) -> the block's output
+Body = Callable[[Module, mx.array, Callable[[mx.array], mx.array]], mx.array]
+
+
+def _plus_shared(name: str) -> Body:
+    return lambda block, x, routed: routed(x) + block[name](x) if name in block else routed(x)
+
+
+_PLUS_SHARED = _plus_shared("shared_experts")
+
+
+def _plus_gated_shared(
+    block: Module, x: mx.array, routed: Callable[[mx.array], mx.array]
+) -> mx.array:
+    return routed(x) + mx.sigmoid(block["shared_expert_gate"](x)) * block["shared_expert"](x)
+
+
+def _through_latent(block: Module, x: mx.array, routed: Callable[[mx.array], mx.array]) -> mx.array:
+    if "fc1_latent_proj" not in block:
+        return _PLUS_SHARED(block, x, routed)
+    inward, outward = block["fc1_latent_proj"], block["fc2_latent_proj"]
+    return _PLUS_SHARED(block, x, lambda x: outward(routed(inward(x))))
+
+
+@dataclass(frozen=True)
+class Block:
+    """The names of a block's children. With no router, the block routes by itself."""
+
+    router: str | None = None
+    experts: str = "switch_mlp"
+    body: Body = _PLUS_SHARED
+
+
+@dataclass(frozen=True)
+class Pair:
+    """A router, and beside it a module `experts` that takes the router's ids and weights."""
+
+    router: str
+    experts: str
+    dtype: mx.Dtype | None = None
+
+
+_GATED = Block("gate")
+
+BLOCKS: dict[str, Block] = {
+    "qwen2_moe.Qwen2MoeSparseMoeBlock": Block(body=_plus_gated_shared),
+    "qwen3_moe.Qwen3MoeSparseMoeBlock": Block(),
+    "qwen3_next.Qwen3NextSparseMoeBlock": Block(body=_plus_gated_shared),
+    "mellum.MellumSparseMoeBlock": Block(),
+    "olmoe.OlmoeSparseMoeBlock": Block(),
+    "hunyuan.MoeBlock": Block(body=_plus_shared("shared_mlp")),
+    "mixtral.MixtralSparseMoeBlock": Block(),
+    "phixtral.MOE": Block(),
+    "jamba.JambaSparseMoeBlock": Block(),
+    "gpt_oss.MLPBlock": Block(experts="experts"),
+    "granitemoe.GraniteMoeMoE": Block("router"),
+    "granitemoehybrid.GraniteMoeHybridMoE": Block("router"),
+    "deepseek.DeepseekMoE": _GATED,
+    "deepseek_v2.DeepseekV2MoE": _GATED,
+    "deepseek_v3.DeepseekV3MoE": _GATED,
+    "deepseek_v32.DeepseekV32MoE": _GATED,
+    "dots1.Dots1MoE": Block("gate", "experts"),
+    "exaone_moe.MoE": _GATED,
+    "glm4_moe.MoE": _GATED,
+    "glm4_moe_lite.Glm4MoeLiteMoE": _GATED,
+    "mimo_v2_flash.MoE": _GATED,
+    "nemotron_h.NemotronHMoE": Block("gate", body=_through_latent),
+    "minimax.MiniMaxSparseMoeBlock": Block(),
+    "minimax_m3_vl.SparseMoeBlock": Block(),
+    "step3p5.Step3p5MoE": Block("gate", body=_plus_shared("share_expert")),
+    "afmoe.AfmoeMoE": Block(experts="experts"),
+    "bailing_moe.BailingMoeSparseMoeBlock": _GATED,
+    "bailing_moe_linear.SparseMoeBlock": _GATED,
+    "bailing_hybrid.SparseMoeBlock": _GATED,
+    "bailing_moe_v3.BailingSparseMoE": _GATED,
+}
+
+PAIRS: dict[str, Pair] = {
+    "gemma4_text.Experts": Pair("router", "switch_glu"),
+    "deepseek_v41.Experts": Pair("gate", "switch_mlp", mx.float32),
+}
+
+
+class FusedRouter(Swapped):
+    def __call__(self, x: mx.array) -> tuple[mx.array, mx.array]:
+        return STYLES[class_name(self)](self, x)
+
+
+class FusedBlock(Swapped):
+    def __call__(self: Module, x: mx.array) -> mx.array:
+        name = class_name(self)
+        block = BLOCKS[name]
+        group = vars(self).get("sharding_group")
+        if group is not None:
+            x = sum_gradients(group)(x)
+        ids, weights = self[block.router](x) if block.router else STYLES[name](self, x)
+        y = block.body(self, x, lambda rows: mix(self[block.experts], rows, ids, weights))
+        return y if group is None else mx.distributed.all_sum(y, group=group)
+
+
+class FusedSum(Swapped):
+    def __call__(self: Module, x: mx.array, ids: mx.array, weights: mx.array) -> mx.array:
+        pair = PAIRS[class_name(self)]
+        return mix(self[pair.experts], x, ids, weights, pair.dtype)
+
+
+@dataclass(frozen=True)
+class Site:
+    """The stock modules that an adapter replaces. `router` may be `block` itself."""
+
+    block: Module
+    router: Module
+
+    @property
+    def layout(self) -> Block | Pair:
+        return BLOCKS.get(class_name(self.block)) or PAIRS[class_name(self.block)]
+
+    @property
+    def style(self) -> Style:
+        return STYLES[class_name(self.router)]
+
+    def swaps(self) -> list[tuple[Module, type]]:
+        outer = (self.block, FusedSum if isinstance(self.layout, Pair) else FusedBlock)
+        return [outer] if self.router is self.block else [outer, (self.router, FusedRouter)]
+
+    def __call__(self, x: mx.array) -> mx.array:
+        routing = self.router(x) if isinstance(self.layout, Pair) else ()
+        y: mx.array = self.block(x, *routing)
+        return y
+
+
+def site_of(parent: Module, grandparent: Module) -> Site | None:
+    """The adapter's place around an expert layer, if there is an adapter for it."""
+    if block := BLOCKS.get(class_name(parent)):
+        router = parent.get(block.router) if block.router else parent
+    elif (pair := PAIRS.get(class_name(parent))) and isinstance(grandparent, dict):
+        router = grandparent.get(pair.router)
+    else:
+        return None
+    return Site(parent, router) if class_name(router) in STYLES else None

@@ -1,0 +1,165 @@
+"""Runs a module that has the parameters of mlx-lm's SwitchGLU or SwitchMLP."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import mlx.core as mx
+from mlx.nn.layers.distributed import sum_gradients
+
+from mlx_moe._activation import Activation
+from mlx_moe._models import activations
+from mlx_moe._models.swap import Module, Swapped, class_name, with_children
+from mlx_moe._ops.expert_mlp import expert_mlp
+from mlx_moe._ops.gather_qmm import gather_qmm
+from mlx_moe._stock.ids import checked
+from mlx_moe._stock.products import _SORT_FROM
+from mlx_moe._tuning.winners import Winners
+from mlx_moe._weights import ExpertWeights, resolved_format
+
+STOCK_CLASSES = ("switch_layers.SwitchGLU", "switch_layers.SwitchMLP")
+QUANTIZED = ("switch_layers.QuantizedSwitchLinear", "mlx_moe._models.leaves.QuantizedSwitchLinear")
+LORA = "mlx_lm.tuner.lora.LoRASwitchLinear"
+
+
+@dataclass(frozen=True)
+class Share:
+    """The experts that one rank holds."""
+
+    group: mx.distributed.Group
+    expert_map: mx.array
+
+
+class Experts:
+    """Reads the projections anew on every call, since LoRA and sharding change them in place."""
+
+    _share: Share | None = None
+    _winners: Winners | None = None
+    # Why the block around this layer runs its stock router.
+    _router_note: str | None = None
+
+    def __call__(self, x: mx.array, indices: mx.array) -> mx.array:
+        return mix(self, x, indices, None)
+
+
+class PatchedExperts(Experts, Swapped):
+    pass
+
+
+def is_expert_layer(module: Module) -> bool:
+    """True of subclasses too."""
+    return any(kind.__name__ in ("SwitchGLU", "SwitchMLP") for kind in type(module).__mro__)
+
+
+def projection_names(layer: Module) -> tuple[str, ...]:
+    return ("gate_proj", "up_proj", "down_proj") if "gate_proj" in layer else ("fc1", "fc2")
+
+
+def projections(layer: Module) -> list[Module]:
+    return [layer[name] for name in projection_names(layer)]
+
+
+def without_lora(leaf: Module) -> Module:
+    return leaf["linear"] if class_name(leaf) == LORA else leaf
+
+
+def mix(
+    layer: Module,
+    x: mx.array,
+    ids: mx.array,
+    weights: mx.array | None,
+    dtype: mx.Dtype | None = None,
+) -> mx.array:
+    """The experts' outputs, summed if there are weights."""
+    if not isinstance(layer, Experts):
+        return _summed(layer(x, ids), weights, dtype)
+    if layer._share is None:
+        return _local(layer, x, ids, weights, dtype)
+    group = layer._share.group
+    x = sum_gradients(group)(x)
+    if weights is None:
+        return mx.distributed.all_sum(_local(layer, x, ids, None, dtype), group=group)
+    part = _local(layer, x, ids, sum_gradients(group)(weights), mx.float32)
+    return mx.distributed.all_sum(part, group=group).astype(dtype or x.dtype)
+
+
+def _local(
+    layer: Module, x: mx.array, ids: mx.array, weights: mx.array | None, dtype: mx.Dtype | None
+) -> mx.array:
+    if x.shape[:-1] != ids.shape[:-1]:
+        tokens = mx.broadcast_shapes(x.shape[:-1], ids.shape[:-1])
+        x, ids = (mx.broadcast_to(a, (*tokens, a.shape[-1])) for a in (x, ids))
+    leaves = projections(layer)
+    if layer._share is not None and not without_lora(leaves[0])["weight"].size:
+        # A rank with no experts must still depend on x, to join the sum of its gradients.
+        return _summed(mx.repeat(0 * x[..., None, :], ids.shape[-1], -2), weights, dtype)
+    activation = activations.recognised(layer.activation, len(leaves) == 3)
+    if activation is not None and all(class_name(leaf) in QUANTIZED for leaf in leaves):
+        call = partial(fused, layer, leaves, activation, x, ids, weights, dtype)
+        return call() if layer._winners is None else layer._winners.run(call, leaves, x, ids)
+    return _summed(_one_by_one(layer, leaves, x, ids), weights, dtype)
+
+
+def fused(
+    layer: Module,
+    leaves: list[Module],
+    activation: Activation,
+    x: mx.array,
+    ids: mx.array,
+    weights: mx.array | None,
+    dtype: mx.Dtype | None = None,
+) -> mx.array:
+    *gate, up, down = map(ExpertWeights.from_module, leaves)
+    if up.biases is not None and up.scales.dtype != x.dtype:
+        # Stock promotes too.
+        x = x.astype(mx.result_type(x, up.scales))
+    share = getattr(layer, "_share", None)
+    return expert_mlp(
+        *(x, ids, weights),
+        gate=gate[0] if gate else None,
+        up=up,
+        down=down,
+        activation=activation,
+        expert_map=share and share.expert_map,
+        dtype=dtype,
+    )
+
+
+def _summed(rows: mx.array, weights: mx.array | None, dtype: mx.Dtype | None) -> mx.array:
+    if weights is None:
+        return rows
+    wide = mx.result_type(rows.dtype, dtype or rows.dtype)
+    return (rows * weights[..., None].astype(wide)).sum(-2).astype(dtype or rows.dtype)
+
+
+def _one_by_one(layer: Module, leaves: list[Module], x: mx.array, ids: mx.array) -> mx.array:
+    """Calls each projection, so that whatever wraps it takes effect."""
+    ids = mx.stop_gradient(ids)
+    kept = None
+    if layer._share is not None:
+        ids = checked(ids, without_lora(leaves[0])["weight"].shape[0], layer._share.expert_map)
+        kept, ids = ids >= 0, mx.maximum(ids, 0)
+
+    rows, experts, sorts = x[..., None, None, :], ids, ids.size >= _SORT_FROM
+    if sorts:
+        order = mx.argsort(ids.flatten())
+        rows, experts = x.reshape(-1, 1, x.shape[-1])[order // ids.shape[-1]], ids.flatten()[order]
+    *gate, up, down = (
+        partial(_project, leaf, ids=experts, sorted_indices=sorts) for leaf in leaves
+    )
+    y = down(activations.apply(layer.activation, up(rows), gate[0](rows) if gate else None))
+    y = (y[mx.argsort(order)] if sorts else y).reshape(*ids.shape, y.shape[-1])
+    return y if kept is None else mx.where(kept[..., None], y, 0)
+
+
+def _project(leaf: Module, rows: mx.array, ids: mx.array, sorted_indices: bool) -> mx.array:
+    if class_name(leaf) == LORA:
+        # The adapter's own code adds the low-rank term to our product.
+        leaf = with_children(leaf, linear=partial(_project, leaf["linear"]))
+    if class_name(leaf) not in QUANTIZED:
+        result: mx.array = leaf(rows, ids, sorted_indices=sorted_indices)
+        return result
+    w = ExpertWeights.from_module(leaf)
+    group_size, bits = resolved_format(w.fields(), rows.shape[-1])
+    arrays = (rows, w.weight, w.scales, w.biases, None, ids)
+    y = gather_qmm(*arrays, True, group_size, bits, w.mode, w.global_scale)
+    return y if w.bias is None else y + w.bias[ids][..., None, :]

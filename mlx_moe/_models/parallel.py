@@ -1,0 +1,138 @@
+"""Expert parallelism: each rank holds a run of every layer's experts, and all the other weights."""
+
+import functools
+import json
+import math
+import weakref
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+from mlx.utils import tree_map_with_path
+
+from mlx_moe._models.checkpoints import located, mlx_lm_module
+from mlx_moe._models.experts import Experts, PatchedExperts, Share, projection_names
+from mlx_moe._models.layers import Layer, expert_layers
+from mlx_moe._models.patching import patch
+from mlx_moe._models.swap import Module, Swapped, class_name, swap
+
+_REFUSAL = (
+    "this rank holds only its share of the experts, so saving would give a broken checkpoint."
+    " Load the model with mlx_lm.load to save it"
+)
+
+_partial_layers: "weakref.WeakValueDictionary[int, Module]" = weakref.WeakValueDictionary()
+
+
+class PartialModel(Swapped):
+    def save_weights(self, file: str) -> None:
+        raise ValueError(f"save_weights: {_REFUSAL}")
+
+
+def load_expert_parallel(
+    path: str | Path,
+    group: mx.distributed.Group | None = None,
+    *,
+    return_config: bool = False,
+    **options: Any,
+) -> tuple[Any, ...]:
+    """Loads and patches a model with only this rank's experts. Returns it and its tokenizer.
+
+    Every rank of `group` must call this, and then give the model the same inputs. `options` are
+    those of `mlx_lm.load`.
+    """
+    utils = mlx_lm_module("utils")
+    group = group or mx.distributed.init()
+    located(path, options.get("revision"))
+    folder = utils._download(str(path), revision=options.get("revision"))
+    model, tokenizer, config = utils.load(folder, return_config=True, **options | {"lazy": True})
+    layers = expert_layers(model)
+    if not layers:
+        raise ValueError(f"{path} is a dense model, with no experts to split over ranks")
+    if custom := [layer for layer in layers if not layer.has_known_class]:
+        raise ValueError(f"cannot split {custom[0].path}, a {class_name(custom[0].module)}")
+
+    if group.size() > 1:
+        checkpoint = _Checkpoint(folder)
+        for layer in layers:
+            _keep_share(layer, group, checkpoint)
+        swap(model, PartialModel)
+        _guard_mlx_lm_saving()
+    mx.eval(model.parameters())
+    patch(model)
+    # A rank that loads slowly would otherwise time out the others' first GPU collective.
+    mx.eval(mx.distributed.all_sum(mx.array(1), group=group, stream=mx.cpu))
+    return (model, tokenizer, config) if return_config else (model, tokenizer)
+
+
+def share_of(experts: int, rank: int, ranks: int) -> range:
+    return range(experts * rank // ranks, experts * (rank + 1) // ranks)
+
+
+class _Checkpoint:
+    """Reads byte ranges, since a slice of what `mx.load` gives reads and keeps the whole tensor."""
+
+    def __init__(self, folder: Path) -> None:
+        self._tensors: dict[str, tuple[Path, int, int, list[int]]] = {}
+        for file in folder.glob("model*.safetensors"):
+            with file.open("rb") as stream:
+                header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
+                start = stream.tell()
+            # mlx-lm may rework the tensors of a checkpoint that it did not write.
+            if (header.pop("__metadata__", None) or {}).get("format") == "mlx":
+                for name, entry in header.items():
+                    begin, end = entry["data_offsets"]
+                    self._tensors[name] = file, start + begin, end - begin, entry["shape"]
+
+    def rows(self, name: str, whole: mx.array, share: range) -> mx.array:
+        shape = (len(share), *whole.shape[1:])
+        if not share:
+            return mx.zeros(shape, whole.dtype)
+        entry = self._tensors.get(name)
+        if entry is None or entry[2:] != (whole.nbytes, list(whole.shape)):
+            # Unlike a slice, a gather lets go of the whole.
+            return whole[mx.arange(share.start, share.stop)]
+        file, offset = entry[:2]
+        row_bytes = math.prod(shape[1:]) * whole.itemsize
+        data = np.memmap(
+            file, np.uint8, "r", offset + share.start * row_bytes, (len(share), row_bytes)
+        )
+        return mx.array(data).view(whole.dtype).reshape(shape)
+
+
+def _keep_share(layer: Layer, group: mx.distributed.Group, checkpoint: _Checkpoint) -> None:
+    module, count = layer.module, layer.leaves[0]["weight"].shape[0]
+    share = share_of(count, group.rank(), group.size())
+
+    def rows(name: str, whole: mx.array) -> mx.array:
+        # The checkpoint knows nothing of the adapter that wraps a projection.
+        return checkpoint.rows(f"{layer.path}.{name}".replace(".linear.", "."), whole, share)
+
+    for name in projection_names(module):
+        leaf = module[name]
+        leaf.update(tree_map_with_path(rows, leaf.parameters(), path=name))
+        mx.eval(leaf.parameters())
+    if not isinstance(module, Experts):
+        swap(module, PatchedExperts)
+    local_ids = [expert - share.start if expert in share else -1 for expert in range(count)]
+    module._share = Share(group, mx.array(local_ids))
+    _partial_layers[id(module)] = module
+
+
+@functools.cache
+def _guard_mlx_lm_saving() -> None:
+    """All of mlx-lm's saving passes through `make_shards`, however its caller was imported."""
+    utils = mlx_lm_module("utils")
+    make_shards: Callable[..., Any] = utils.make_shards
+
+    @functools.wraps(make_shards)
+    def guarded(weights: dict[str, mx.array], *arguments: Any, **options: Any) -> Any:
+        saved = set(map(id, weights.values()))
+        for module in list(_partial_layers.values()):
+            if any(id(part.get("weight")) in saved for part in module.modules()):
+                raise ValueError(f"save: {_REFUSAL}")
+        return make_shards(weights, *arguments, **options)
+
+    utils.make_shards = guarded

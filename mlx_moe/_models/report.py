@@ -1,0 +1,60 @@
+"""What runs where in a model."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+
+
+@dataclass
+class Report:
+    """Paths are those of `named_modules`. All but `dense` and `stock_dense` name expert layers."""
+
+    engine: str
+    patched: list[str] = field(default_factory=list)
+    # Why the layer runs on stock MLX, and what to do about it.
+    skipped: dict[str, str] = field(default_factory=dict)
+    # The routing style, where the router and the weighted sum are fused too.
+    fused: dict[str, str] = field(default_factory=dict)
+    # Why they are not.
+    stock_routers: dict[str, str] = field(default_factory=dict)
+    lora: list[str] = field(default_factory=list)
+    # The winner at each token count.
+    tuned: dict[str, str] = field(default_factory=dict)
+    dense: list[str] = field(default_factory=list)
+    # Dense layers that appeared after `patch`, as fusing LoRA makes them.
+    stock_dense: list[str] = field(default_factory=list)
+
+    def summary(self) -> str:
+        """One line."""
+        total = len(self.patched) + len(self.skipped)
+        if not total:
+            return (
+                "mlx_moe: nothing to patch: this is a dense model, with no SwitchGLU or SwitchMLP"
+            )
+        counts = {
+            "with fused routers": self.fused,
+            "under LoRA": self.lora,
+            "tuned": self.tuned,
+            "dense layers": self.dense,
+        }
+        line = f"mlx_moe: {len(self.patched)} of {total} expert layers run on {self.engine}"
+        line += "".join(f", {len(paths)} {what}" for what, paths in counts.items() if paths)
+        if self.skipped:
+            line += f"; {len(self.skipped)} skipped: {next(iter(self.skipped.values()))}"
+        return line
+
+    def __str__(self) -> str:
+        lines = [self.summary()]
+        sections = {
+            "skipped": self.skipped if len(set(self.skipped.values())) > 1 or self.patched else {},
+            "stock router": self.stock_routers,
+            "tuned": self.tuned,
+            "stock": dict.fromkeys(self.stock_dense, "new since patch. Call patch again"),
+        }
+        for title, notes in sections.items():
+            by_note = defaultdict(list)
+            for path, note in notes.items():
+                by_note[note].append(path)
+            for note, (first, *others) in by_note.items():
+                more = f" and {len(others)} more" if others else ""
+                lines.append(f"  {title}: {first}{more}: {note}")
+        return "\n".join(lines)

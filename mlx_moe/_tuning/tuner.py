@@ -1,0 +1,130 @@
+"""Times the candidates on a model's own expert weights."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+import mlx.core as mx
+from mlx.utils import tree_flatten
+
+from mlx_moe import _engines, _ext
+from mlx_moe._bench import timing
+from mlx_moe._models.layers import Layer
+from mlx_moe._models.swap import Module
+from mlx_moe._tuning import cache
+from mlx_moe._tuning.candidates import Chain, candidates
+from mlx_moe._tuning.winners import Winners, conditions
+from mlx_moe._weights import ExpertWeights, resolved_format
+
+
+@dataclass(frozen=True)
+class Effort:
+    tokens: tuple[int, ...]
+    # For each candidate at each size.
+    seconds: float
+
+
+QUICK = Effort((1, 4, 16, 64, 256, 1024), 0.03)
+THOROUGH = Effort((1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048), 0.15)
+
+# A rival has to beat the untuned choice by more than noise.
+_MARGIN = 0.97
+# A candidate this many times slower than the best leaves once one call would use up its time.
+_HOPELESS = 3
+_USUAL_TOP_K = 8
+
+
+class Problem:
+    """One shape of expert layer."""
+
+    def __init__(self, layer: Layer, dtype: mx.Dtype) -> None:
+        self.layer = layer
+        weights = [ExpertWeights.from_module(leaf) for leaf in layer.leaves]
+        lengths = [*[layer.width] * (len(weights) - 1), weights[0].weight.shape[1]]
+        formats = [resolved_format(w.fields(), n) for w, n in zip(weights, lengths, strict=True)]
+        share = getattr(layer.module, "_share", None)
+        self.experts = share.expert_map.size if share else weights[0].weight.shape[0]
+        self.top_k = min(layer.top_k or _USUAL_TOP_K, self.experts)
+        self.dtype = dtype if weights[0].biases is None else weights[0].scales.dtype
+        self.bits = max(bits for _, bits in formats)
+        kinds = (f"{w.mode}{b}/{g}" for w, (g, b) in zip(weights, formats, strict=True))
+        self.name = (
+            f"top {self.top_k} of {self.experts} experts ({weights[0].weight.shape[0]} here),"
+            f" {layer.width} x {lengths[-1]}, {' '.join(kinds)}, {self.dtype}"
+        ).replace("mlx.core.", "")
+
+    @cached_property
+    def candidates(self) -> dict[str, Chain]:
+        return candidates(_engines.resolve(None)[0], self.dtype, self.bits)
+
+    def _chain(self, paths: Chain, x: mx.array, routings: mx.array, calls: int) -> mx.array:
+        """Each call waits for the last and has other experts, as in a model."""
+        weights = mx.full(routings.shape[1:], 1 / self.top_k)
+        y = x
+        with _engines.using(paths):
+            for call in range(calls):
+                y = self.layer.run(mx.depends(x, y), routings[call % len(routings)], weights)
+        return y
+
+    def timings(self, effort: Effort) -> Iterator[tuple[int, dict[str, float]]]:
+        """At each token count, the seconds per call of the candidates that are still in."""
+        rivals, key = dict(self.candidates), mx.random.key(0)
+        for tokens, following in zip(effort.tokens, (*effort.tokens[1:], 0), strict=True):
+            x = mx.random.normal((tokens, self.layer.width), self.dtype, key=key)
+            ranks = mx.random.uniform(shape=(8, tokens, self.experts), key=key)
+            routings = mx.contiguous(mx.argsort(ranks)[..., : self.top_k])
+            # Without its fallbacks, a candidate that does not work here raises.
+            chains = {
+                n: partial(self._chain, paths[:1], x, routings) for n, paths in rivals.items()
+            }
+            working = {name: chain for name, chain in chains.items() if _works(chain)}
+            seconds = timing.seconds_per_call(working, effort.seconds)
+            yield tokens, seconds
+            limit = max(
+                _HOPELESS * min(seconds.values()), effort.seconds * tokens / max(following, 1)
+            )
+            rivals = {name: rivals[name] for name in seconds if seconds[name] <= limit}
+
+    def winners(self, by_tokens: dict[int, str]) -> Winners:
+        return Winners(by_tokens, self.bits, conditions(self.layer.leaves, self.dtype))
+
+
+def _works(chain: timing.Chain) -> bool:
+    try:
+        # Building is enough: that is when a Metal kernel is compiled and checked.
+        chain(1)
+    except RuntimeError:
+        return False
+    return True
+
+
+def fastest(seconds: dict[str, float]) -> str:
+    default = next(iter(seconds))
+    best = min(seconds, key=seconds.__getitem__)
+    return best if seconds[best] < _MARGIN * seconds[default] else default
+
+
+def problems(model: Module, layers: Sequence[Layer]) -> list[Problem]:
+    # Scales in bytes do not tell the activations' type, but the norms' weights do.
+    norms = (a for name, a in tree_flatten(model.parameters()) if name.endswith("norm.weight"))
+    dtype = next((array.dtype for array in norms), mx.bfloat16)
+    return [Problem(layer, dtype) for layer in layers]
+
+
+def winners_for(model: Module, layers: Sequence[Layer], tune: bool | None) -> list[Winners | None]:
+    """From the cache, or from a quick run if `tune` is True, or None on an Apple GPU."""
+    if _engines.current() is not None:
+        return [None] * len(layers)
+    measures = tune or (mx.metal.is_available() and _ext.is_on_gpu(None))
+    found: dict[str, Winners | None] = {}
+    wanted = problems(model, layers)
+    for problem in wanted:
+        if problem.name in found:
+            continue
+        by_tokens = cache.read(problem.name, problem.candidates)
+        if by_tokens is None and measures:
+            by_tokens = {tokens: fastest(seconds) for tokens, seconds in problem.timings(QUICK)}
+            cache.write(problem.name, by_tokens)
+        found[problem.name] = problem.winners(by_tokens) if by_tokens else None
+    # A layer keeps winners that could not be cached.
+    return [found[p.name] or getattr(p.layer.module, "_winners", None) for p in wanted]

@@ -1,0 +1,62 @@
+"""`mlx-moe tune`."""
+
+import argparse
+
+from tqdm import tqdm
+
+from mlx_moe import _engines
+from mlx_moe._models.checkpoints import located, mlx_lm_module
+from mlx_moe._models.layers import expert_layers
+from mlx_moe._tuning import cache, tuner
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="mlx-moe tune",
+        description="Times the candidate kernels and stock MLX on each shape of expert layer in a"
+        " model. `patch` and the other commands then use the winners.",
+    )
+    parser.add_argument("--model", required=True, help="a folder, or a model on the hub")
+    parser.add_argument("--quick", action="store_true", help="the short run that `patch` does")
+    parser.add_argument("--trust-remote-code", action="store_true")
+    return parser
+
+
+def _row(tokens: int, seconds: dict[str, float]) -> str:
+    winner = tuner.fastest(seconds)
+    stock = f"{seconds['stock'] * 1e3:.3f}" if "stock" in seconds else "dropped"
+    return f"{tokens:>8}  {winner:<32}{seconds[winner] * 1e3:>10.3f}{stock:>10}"
+
+
+def main(argv: list[str]) -> int:
+    options = _parser().parse_args(argv)
+    located(options.model)
+    if named := _engines.current():
+        print(f"MLX_MOE_ENGINE sends every layer to {named[0].name}, so there is nothing to tune.")
+        return 0
+    utils = mlx_lm_module("utils")
+    # Only the layers that are timed are ever read.
+    model, _ = utils.load_model(
+        utils._download(options.model), lazy=True, trust_remote_code=options.trust_remote_code
+    )
+    layers = expert_layers(model)
+    served = [layer for layer in layers if not layer.obstacle()]
+    if not served:
+        why = layers[0].obstacle() if layers else "it is a dense model"
+        raise ValueError(f"{options.model} has nothing to tune: {why}")
+
+    problems = {problem.name: problem for problem in tuner.problems(model, served)}
+    effort = tuner.QUICK if options.quick else tuner.THOROUGH
+    with tqdm(total=len(problems) * len(effort.tokens), unit="size", leave=False) as bar:
+        for problem in problems.values():
+            bar.write(f"{problem.name}\n{'tokens':>8}  {'winner':<32}{'ms':>10}{'stock ms':>10}")
+            winners = {}
+            for tokens, seconds in problem.timings(effort):
+                winners[tokens] = tuner.fastest(seconds)
+                bar.write(_row(tokens, seconds))
+                bar.update()
+            if not cache.write(problem.name, winners):
+                bar.write(f"Not saved: cannot write to {cache.folder()}. Set MLX_MOE_CACHE.")
+                return 1
+    print(f"Saved in {cache.folder()}")
+    return 0

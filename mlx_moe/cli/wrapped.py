@@ -1,0 +1,99 @@
+"""Runs one of mlx-lm's own commands, and patches each model as it loads."""
+
+import argparse
+import contextlib
+import functools
+import os
+import sys
+from collections.abc import Callable
+from typing import Any
+from unittest import mock
+
+import mlx.core as mx
+
+from mlx_moe._models.checkpoints import located, mlx_lm_module
+from mlx_moe._models.parallel import load_expert_parallel
+from mlx_moe._models.patching import patch, status
+
+Loader = Callable[..., tuple[Any, ...]]
+
+
+def _parser(command: str) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        f"mlx-moe {command}", usage=argparse.SUPPRESS, add_help=False, allow_abbrev=False
+    )
+    own = parser.add_argument_group("options of mlx-moe")
+    own.add_argument(
+        "--expert-parallel",
+        action="store_true",
+        help="under mlx.launch, give each rank only its share of the experts",
+    )
+    return parser
+
+
+def _patching(load: Loader) -> Loader:
+    def load_and_patch(path: str, *arguments: Any, **options: Any) -> tuple[Any, ...]:
+        located(path)
+        loaded = load(path, *arguments, **options)
+        print(patch(loaded[0]).summary(), file=sys.stderr)
+        return loaded
+
+    return load_and_patch
+
+
+def _load_share(
+    group: mx.distributed.Group,
+    path: str,
+    pipeline_group: Any = None,
+    tensor_group: Any = None,
+    **options: Any,
+) -> tuple[Any, ...]:
+    """Takes the place of both `load` and `sharded_load`."""
+    loaded = load_expert_parallel(path, group, **options)
+    if group.rank() == 0:
+        print(f"{status(loaded[0]).summary()}, over {group.size()} ranks", file=sys.stderr)
+    # Ranks that sampled different tokens would sum unrelated results.
+    seed = mx.distributed.all_sum(mx.random.randint(0, 2**16), group=group, stream=mx.cpu)
+    mx.random.seed(int(seed))
+    return loaded
+
+
+def main(command: str, module_name: str, argv: list[str]) -> int:
+    parser = _parser(command)
+    own, theirs = parser.parse_known_args(argv)
+    module = mlx_lm_module(module_name)
+    if {"-h", "--help"} & set(theirs):
+        print(parser.format_help())
+    else:
+        _check(theirs, own.expert_parallel)
+
+    with contextlib.ExitStack() as stack:
+        loaders = {
+            n: _patching(getattr(module, n)) for n in ("load", "sharded_load") if n in vars(module)
+        }
+        if own.expert_parallel:
+            group = mx.distributed.init()
+            loaders = dict.fromkeys(loaders, functools.partial(_load_share, group))
+            if command == "lora" and group.size() > 1:
+                from mlx_moe.cli.parallel_lora import in_step
+
+                stack.enter_context(in_step(group))
+            if group.rank() != 0:
+                silence = stack.enter_context(open(os.devnull, "w"))
+                stack.enter_context(contextlib.redirect_stdout(silence))
+        stack.enter_context(mock.patch.multiple(module, **loaders))
+        stack.enter_context(mock.patch.object(sys, "argv", [parser.prog, *theirs]))
+        module.main()
+    return 0
+
+
+def _check(argv: list[str], expert_parallel: bool) -> None:
+    """The server loads on another thread, where an error would not end the command."""
+    parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
+    parser.add_argument("--model", "-m")
+    parser.add_argument("--pipeline", action="store_true")
+    given = parser.parse_known_args(argv)[0]
+    if expert_parallel and given.pipeline:
+        raise ValueError("--expert-parallel and --pipeline each split the model: give only one")
+    if given.model:
+        located(given.model)
