@@ -99,6 +99,23 @@ __forceinline__ uint masked_or(uint bits, uint mask, uint others) {
   return result;
 }
 
+// Ada and later convert e4m3 in hardware, with the rounding of the portable functions.
+#if __CUDA_ARCH__ >= 890
+#define MOE_CONVERTS_E4M3
+
+__forceinline__ uint native_to_e4m3(float low, float high) {
+  ushort codes;
+  asm("cvt.rn.satfinite.e4m3x2.f32 %0, %1, %2;" : "=h"(codes) : "f"(high), "f"(low));
+  return codes;
+}
+
+__forceinline__ float native_from_e4m3(uint codes, int byte) {
+  uint halves;
+  asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(ushort(codes >> byte / 2 * 16)));
+  return float(as_type<half>(ushort(halves >> byte % 2 * 16)));
+}
+#endif
+
 // A buffer argument, which becomes whichever pointer the shader asks for.
 struct Buffer {
   const void* address;

@@ -251,9 +251,10 @@ struct WgmmaEngine {
                                    : tile.up.finish(min(tile.first_column + column, last));
     MOE_UNROLL
     for (int i = 0; i < Count / 4; i++) {
-      Out* row = turned + (i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2) * kStride;
-      const float upper = first.of(sums[i / 2 * 4 + i % 2]);
-      const float lower = second.of(sums[i / 2 * 4 + i % 2 + 2]);
+      const int index = i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2;
+      Out* row = turned + index * kStride;
+      const float upper = first.of(sums[i / 2 * 4 + i % 2]) * tile.row_factor(index);
+      const float lower = second.of(sums[i / 2 * 4 + i % 2 + 2]) * tile.row_factor(index);
       row[other] = P::output(upper, lower, tile.activation);
       if (!P::kGated) row[column] = P::output(0.0f, upper, tile.activation);
     }

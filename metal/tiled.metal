@@ -29,9 +29,9 @@ template <typename P, typename Engine>
     MOE_PRODUCT_OPERANDS(typename P::X), const device int* row_to_slot [[buffer(14)]],
     const device int* slot_to_row [[buffer(15)]], const device int* offsets [[buffer(16)]],
     const device int* counts [[buffer(17)]], const device int* block_experts [[buffer(18)]],
-    device typename P::Out* out [[buffer(19)]], const constant TiledParams& params [[buffer(20)]],
-    uint3 group [[threadgroup_position_in_grid]], uint simd [[simdgroup_index_in_threadgroup]],
-    uint lane [[thread_index_in_simdgroup]]) {
+    const device uchar* weights [[buffer(19)]], device typename P::Out* out [[buffer(20)]],
+    const constant TiledParams& params [[buffer(21)]], uint3 group [[threadgroup_position_in_grid]],
+    uint simd [[simdgroup_index_in_threadgroup]], uint lane [[thread_index_in_simdgroup]]) {
   constexpr int kRows = Engine::kRows;
   constexpr int kColumns = Engine::kLines / P::kSides;
   MOE_THREADGROUP_VARIABLE uint4 staged[Engine::kStagedVectors];
@@ -68,7 +68,9 @@ template <typename P, typename Engine>
       place.rows,
       place.first_column,
       p.inner,
-      p.columns};
+      p.columns,
+      weights,
+      p.weight_type};
   Engine::run(tile, staged, int(simd), int(lane));
 }
 

@@ -5,11 +5,14 @@ from typing import TYPE_CHECKING
 
 from mlx_moe import _backend  # noqa: F401  (explains a wrong MLX before anything else trips on it)
 from mlx_moe._activation import Activation
+from mlx_moe._blocks import PreshuffledScales, preshuffle_scales
 from mlx_moe._engines import engine, engines
+from mlx_moe._ops.casts import cast_back, per_block_cast, per_channel_cast, per_token_cast
 from mlx_moe._ops.expert_mlp import expert_mlp
 from mlx_moe._ops.gather_qmm import gather_qmm
 from mlx_moe._ops.permute import permute, unpermute
 from mlx_moe._ops.route import route
+from mlx_moe._ops.scaled_mm import scaled_mm
 from mlx_moe._ops.sort import Routing, align_block_size, sort_chunks, sort_experts, sort_mask
 from mlx_moe._weights import ExpertWeights
 
@@ -20,16 +23,23 @@ if TYPE_CHECKING:
 __all__ = [
     "Activation",
     "ExpertWeights",
+    "PreshuffledScales",
     "Routing",
     "align_block_size",
+    "cast_back",
     "engine",
     "engines",
     "expert_mlp",
     "gather_qmm",
     "load_expert_parallel",
     "patch",
+    "per_block_cast",
+    "per_channel_cast",
+    "per_token_cast",
     "permute",
+    "preshuffle_scales",
     "route",
+    "scaled_mm",
     "sort_chunks",
     "sort_experts",
     "sort_mask",

@@ -27,5 +27,5 @@ def explain(build: Any, arguments: Sequence[Any]) -> Exception:
             return ValueError(f"{build.__name__}: {name} is {got}, but needs to be {wanted}")
     return ValueError(
         f"{build.__name__}: an argument has the wrong type. Weights, scales and biases need to be"
-        " mx.array, group_size and bits int, and mode str"
+        " mx.array, group_size and bits int, mode str, and block a pair of int"
     )

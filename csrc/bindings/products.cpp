@@ -4,8 +4,9 @@ namespace moe {
 namespace {
 
 // The fields of mlx_moe.ExpertWeights, in order.
-using WeightFields = std::tuple<mx::array, mx::array, MaybeArray, std::optional<int64_t>,
-                                std::optional<int64_t>, std::string, MaybeArray, MaybeArray>;
+using WeightFields =
+    std::tuple<mx::array, mx::array, MaybeArray, std::optional<int64_t>, std::optional<int64_t>,
+               std::string, MaybeArray, MaybeArray, std::optional<GivenBlock>, bool>;
 
 Weights weights_of(const WeightFields& fields) {
   return std::apply([](const auto&... field) { return Weights{field...}; }, fields);
@@ -21,11 +22,13 @@ Arrays bound_expert_mlp(Builder& builder, const mx::array& x, const mx::array& i
                         const MaybeArray& weights, const std::optional<WeightFields>& gate,
                         const WeightFields& up, const WeightFields& down,
                         const std::tuple<int, float, float>& activation,
-                        const MaybeArray& expert_map, std::optional<mx::Dtype> type) {
+                        const MaybeArray& expert_map, std::optional<mx::Dtype> type,
+                        bool fp8_activations) {
   const auto [kind, alpha, limit] = activation;
   return expert_mlp(builder, x, ids, weights,
                     gate ? std::optional(weights_of(*gate)) : std::nullopt, weights_of(up),
-                    weights_of(down), Activation(kind), {alpha, limit}, expert_map, type);
+                    weights_of(down), Activation(kind), {alpha, limit}, expert_map, type,
+                    fp8_activations);
 }
 
 }  // namespace
@@ -34,8 +37,8 @@ void bind_products(nb::module_& module) {
   def_op(module, "gather_qmm", &bound_gather_qmm, "x"_a, "weights"_a, "lhs_indices"_a.none(),
          "rhs_indices"_a.none(), "transpose"_a);
   def_op(module, "expert_mlp", &bound_expert_mlp, "x"_a, "ids"_a, "weights"_a.none(),
-         "gate"_a.none(), "up"_a, "down"_a, "activation"_a, "expert_map"_a.none(),
-         "dtype"_a.none());
+         "gate"_a.none(), "up"_a, "down"_a, "activation"_a, "expert_map"_a.none(), "dtype"_a.none(),
+         "fp8_activations"_a);
 }
 
 }  // namespace moe

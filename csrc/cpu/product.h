@@ -16,7 +16,7 @@ struct Matrix {
   const void* scales;
   const void* biases;
   const void* bias;
-  const float* global_scale;  // One per expert.
+  const float* global_scale;  // One per expert, or per column.
 };
 
 // ProductParams gives the formula. Every element of `out` is written.

@@ -16,7 +16,20 @@ Arrays gather_qmm(Builder& builder, const mx::array& x, const Weights& weights,
 Arrays expert_mlp(Builder& builder, const mx::array& x, const mx::array& ids,
                   const MaybeArray& weights, const std::optional<Weights>& gate, const Weights& up,
                   const Weights& down, Activation activation, ActivationParams activation_params,
-                  const MaybeArray& expert_map, std::optional<mx::Dtype> type);
+                  const MaybeArray& expert_map, std::optional<mx::Dtype> type,
+                  bool fp8_activations);
+
+Arrays scaled_mm(Builder& builder, const mx::array& a, const MaybeArray& a_scales,
+                 std::optional<GivenBlock> a_block, const mx::array& b, const mx::array& b_scales,
+                 GivenBlock b_block, bool preshuffled, const MaybeArray& indices, mx::Dtype type);
+
+// Codes and scales.
+Arrays cast(Builder& builder, const char* op, const mx::array& x, GivenBlock block,
+            const MaybeArray& pos_to_token, const MaybeArray& x_scales, bool round_scales,
+            bool swiglu);
+
+Arrays cast_back(Builder& builder, const mx::array& codes, const mx::array& scales,
+                 GivenBlock block, mx::Dtype type);
 
 // The six arrays of a Table.
 Arrays sort_experts(Builder& builder, const char* op, const mx::array& ids, int64_t experts,
@@ -51,5 +64,9 @@ Arrays unpermute_gradient(Builder& builder, const mx::array& rows, const mx::arr
 
 // What the chooser needs to know about this machine, with sizes left at zero.
 Problem problem_for(EngineKind engine, mx::Dtype type, int bits, bool lines_are_columns);
+
+// Sets the builder's plan, and sorts the slots if the plan has tiles.
+std::optional<Table> plan_and_sort(Builder& builder, const char* op, const SlotArrays& slots,
+                                   Problem problem);
 
 }  // namespace moe

@@ -17,19 +17,6 @@ bool has_wgmma() {
   return has;
 }
 
-// Sets the builder's plan, and sorts the slots if the plan has tiles.
-std::optional<Table> plan_and_sort(Builder& builder, const char* op, const SlotArrays& slots,
-                                   Problem problem) {
-  problem.slots = slots.params().count;
-  problem.experts = slots.layout.experts;
-  builder.plan = builder.engine.plan.value_or(choose_plan(problem));
-  if (builder.plan.tile.loop == Loop::direct) return std::nullopt;
-  const SortOptions options{.block = builder.plan.tile.rows};
-  checked_range(op, options.rows(problem.slots, problem.experts), 0, kMostRows,
-                "the count of rows");
-  return sort_slots(builder, slots, options);
-}
-
 mx::Shape batch_shape(const mx::array& array) {
   return {array.shape().begin(), array.shape().end() - 2};
 }
@@ -59,7 +46,28 @@ MaybeArray broadcast_ids(const MaybeArray& ids, const mx::Shape& batch, const mx
   return readable_ids(mx::broadcast_to(own, shape, s), builder);
 }
 
+// The values that per_token_cast leaves, in the rows' own type.
+mx::array rounded_to_fp8(Builder& builder, const mx::array& rows) {
+  constexpr BlockShape kBlock{1, 128};
+  const mx::array matrix = mx::reshape(rows, {-1, rows.shape(-1)}, builder.stream);
+  const Arrays cast = encode(builder, {matrix}, kBlock, false);
+  return mx::reshape(decode(builder, cast[0], cast[1], kBlock, rows.dtype()), rows.shape(),
+                     builder.stream);
+}
+
 }  // namespace
+
+std::optional<Table> plan_and_sort(Builder& builder, const char* op, const SlotArrays& slots,
+                                   Problem problem) {
+  problem.slots = slots.params().count;
+  problem.experts = slots.layout.experts;
+  builder.plan = builder.engine.plan.value_or(choose_plan(problem));
+  if (builder.plan.tile.loop == Loop::direct) return std::nullopt;
+  const SortOptions options{.block = builder.plan.tile.rows};
+  checked_range(op, options.rows(problem.slots, problem.experts), 0, kMostRows,
+                "the count of rows");
+  return sort_slots(builder, slots, options);
+}
 
 Problem problem_for(EngineKind engine, mx::Dtype type, int bits, bool lines_are_columns) {
   return {.engine = engine,
@@ -117,10 +125,7 @@ Arrays gather_qmm(Builder& builder, const mx::array& x, const Weights& weights,
   }
 
   mx::array typed = mx::astype(x, type, s);
-  if (builder.engine.runs_shaders() && inner % 16 != 0) {
-    typed =
-        mx::pad(typed, {int(x.ndim()) - 1}, {0}, {-inner & 15}, mx::array(0, type), "constant", s);
-  }
+  if (builder.engine.runs_shaders() || transpose) typed = in_whole_runs(typed, s);
   const bool needs_sources = lhs_indices || !repeats_in_runs(x_batch, shape);
   const SlotArrays slots{
       .x = dense(typed, Alignment::vector, builder),
@@ -132,15 +137,16 @@ Arrays gather_qmm(Builder& builder, const mx::array& x, const Weights& weights,
   problem.columns = columns;
   problem.slots_per_token = slots.params().ids_per_source;
   const auto table = plan_and_sort(builder, op, slots, problem);
-  return {multiply(builder, slots, table, matrix, nullptr, std::nullopt,
-                   {.lines_are_columns = transpose, .out_type = type})};
+  const mx::array y = multiply(builder, slots, table, in_whole_runs(matrix, s), nullptr,
+                               std::nullopt, {.lines_are_columns = transpose, .out_type = type});
+  return {y.shape(-1) == columns ? y : mx::split(y, mx::Shape{columns}, -1, s)[0]};
 }
 
 Arrays expert_mlp(Builder& builder, const mx::array& x, const mx::array& ids,
                   const MaybeArray& weights, const std::optional<Weights>& gate_weights,
                   const Weights& up_weights, const Weights& down_weights, Activation activation,
                   ActivationParams activation_params, const MaybeArray& expert_map,
-                  std::optional<mx::Dtype> wanted_type) {
+                  std::optional<mx::Dtype> wanted_type, bool fp8_activations) {
   constexpr const char* op = "expert_mlp";
   check_axes(op, x, 1, "x");
   check_float(op, x.dtype(), "x");
@@ -162,6 +168,9 @@ Arrays expert_mlp(Builder& builder, const mx::array& x, const mx::array& ids,
       refuse(op, prefix, "weight has shape ", given.weight.shape(),
              ", but needs three axes: experts, outputs and packed inputs");
     }
+    if (fp8_activations && given.mode != "fp8") {
+      refuse(op, prefix, "mode is '", given.mode, "', but fp8_activations needs 'fp8'");
+    }
     Matrix matrix = checked_matrix({op, prefix, "weight"}, given, length, builder);
     if (matrix.length != length) {
       refuse(op, prefix, "weight of shape ", given.weight.shape(),
@@ -170,8 +179,8 @@ Arrays expert_mlp(Builder& builder, const mx::array& x, const mx::array& ids,
     }
     return matrix;
   };
-  const Matrix up = checked("up.", up_weights, x.shape(-1));
-  const Matrix down = checked("down.", down_weights, up.lines);
+  Matrix up = checked("up.", up_weights, x.shape(-1));
+  Matrix down = checked("down.", down_weights, up.lines);
   std::optional<Matrix> gate;
   if (gate_weights) {
     gate = checked("gate.", *gate_weights, x.shape(-1));
@@ -189,7 +198,14 @@ Arrays expert_mlp(Builder& builder, const mx::array& x, const mx::array& ids,
     return {mx::zeros(shape, type, builder.stream)};
   }
 
-  SlotArrays slots{.x = dense(x, Alignment::vector, builder),
+  up = in_whole_runs(up, builder.stream);
+  down = in_whole_runs(down, builder.stream);
+  if (gate) gate = in_whole_runs(*gate, builder.stream);
+  const auto as_input = [&](const mx::array& rows) {
+    const mx::array padded = in_whole_runs(rows, builder.stream);
+    return fp8_activations ? rounded_to_fp8(builder, padded) : padded;
+  };
+  SlotArrays slots{.x = dense(as_input(x), Alignment::vector, builder),
                    .ids = readable_ids(ids, builder),
                    .expert_map = narrowed_ids(expert_map, builder),
                    .layout = {up.experts, 1}};
@@ -202,6 +218,7 @@ Arrays expert_mlp(Builder& builder, const mx::array& x, const mx::array& ids,
   slots.x = multiply(
       builder, slots, table, up, gate ? &*gate : nullptr, std::nullopt,
       {.activation = activation, .activation_params = activation_params, .out_type = x.dtype()});
+  slots.x = as_input(*slots.x);
   const MaybeArray dense_weights = dense(weights, Alignment::element, builder);
   if (!table || !weights) {
     return {multiply(builder, slots, table, down, nullptr, dense_weights, {.out_type = type})};

@@ -6,6 +6,8 @@
 namespace moe {
 namespace {
 
+constexpr int kRun = 16;
+
 struct Mode {
   const char* name;
   Format format;  // Affine's is only a default.
@@ -17,11 +19,12 @@ constexpr Mode kModes[] = {{"affine", {Code::integer, 4, 64, Element::none}},
                            {"nvfp4", {Code::e2m1, 4, 16, Element::e4m3}}};
 
 Format checked_format(const WeightNames& names, const Weights& w, std::optional<int> length) {
-  const auto& [op, prefix, weight] = names;
+  const auto& [op, prefix, weight, scales_prefix] = names;
   const Mode* mode = std::find_if(std::begin(kModes), std::end(kModes),
                                   [&](const Mode& known) { return w.mode == known.name; });
   if (mode == std::end(kModes)) {
-    refuse(op, prefix, "mode is '", w.mode, "', but needs 'affine', 'mxfp4', 'mxfp8' or 'nvfp4'");
+    refuse(op, prefix, "mode is '", w.mode,
+           "', but needs 'affine', 'mxfp4', 'mxfp8', 'nvfp4' or 'fp8'");
   }
   Format format = mode->format;
   if (format.code != Code::integer) {
@@ -56,7 +59,7 @@ Format checked_format(const WeightNames& names, const Weights& w, std::optional<
 }
 
 void check_scales(const WeightNames& names, Matrix& matrix, const Weights& w, mx::Stream stream) {
-  const auto& [op, prefix, weight] = names;
+  const auto& [op, prefix, weight, scales_prefix] = names;
   mx::Shape shape = w.weight.shape();
   shape.back() = matrix.length / matrix.format.group;
   if (w.scales.shape() != shape) {
@@ -87,14 +90,16 @@ void check_scales(const WeightNames& names, Matrix& matrix, const Weights& w, mx
   matrix.format.scale = element_of(type);
 }
 
-}  // namespace
-
-Matrix checked_matrix(const WeightNames& names, const Weights& w, std::optional<int> length,
-                      const Builder& builder) {
-  const auto& [op, prefix, weight] = names;
-  check_axes(op, w.weight, 2, prefix, weight);
+// MLX's own formats: the format, and the count of codes in a line.
+std::pair<Format, int64_t> checked_packed(const WeightNames& names, const Weights& w,
+                                          std::optional<int> length) {
+  const auto& [op, prefix, weight, scales_prefix] = names;
   check_axes(op, w.scales, 2, prefix, "scales");
   const Format format = checked_format(names, w, length);
+  if (w.block || w.preshuffled) {
+    refuse(op, prefix, w.block ? "block is given" : "scales are preshuffled",
+           ", which needs mode 'fp8', not '", w.mode, "'");
+  }
   if (w.weight.dtype() != mx::uint32) {
     refuse(op, prefix, weight, " has type ", w.weight.dtype(), ", but needs uint32");
   }
@@ -104,6 +109,59 @@ Matrix checked_matrix(const WeightNames& names, const Weights& w, std::optional<
            ", but needs rows of whole groups: ", format.group, " codes of ", format.bits,
            " bits each");
   }
+  return {format, line_bits / format.bits};
+}
+
+std::pair<Format, int64_t> checked_fp8(const WeightNames& names, const Weights& w) {
+  const auto& [op, prefix, weight, scales_prefix] = names;
+  if (!w.block) refuse(op, prefix, "block is None, but fp8 needs one, such as (128, 128)");
+  check_codes(op, w.weight, std::string(prefix) + weight);
+  const BlockShape block = checked_block(op, *w.block, std::string(scales_prefix) + "block");
+  const int length = w.weight.shape(-1);
+  if (block.columns < length && block.columns % kRun != 0) {
+    refuse(op, scales_prefix, "block is ", mx::Shape{block.rows, block.columns},
+           ", but its second size needs to be a multiple of ", kRun, ", or to cover all ", length,
+           " inputs");
+  }
+  check_block_scales(op, w.scales, std::string(scales_prefix) + "scales", w.weight, block,
+                     w.preshuffled);
+  if (w.biases) refuse(op, prefix, "biases is given, but fp8 needs None");
+  if (w.bits.value_or(8) != 8) refuse(op, prefix, "bits is ", *w.bits, ", but fp8 needs 8");
+  if (w.group_size && *w.group_size != w.block->second) {
+    refuse(op, prefix, "group_size is ", *w.group_size, ", but the block needs ", w.block->second);
+  }
+  // One block along the line has no stride, so any group will do.
+  const int group = block.columns < length ? block.columns & -block.columns : 128;
+  return {{Code::e4m3, 8, group, Element::float32}, length};
+}
+
+void locate_block_scales(const WeightNames& names, Matrix& matrix, const Weights& w,
+                         mx::Stream stream) {
+  const BlockShape block = checked_block(names.op, *w.block, "block");
+  const bool has_groups = block.columns < matrix.length;
+  if (has_groups && block.columns != matrix.format.group) {
+    matrix.scales =
+        mx::repeat(w.scales, block.columns / matrix.format.group, w.preshuffled ? -2 : -1, stream);
+  }
+  const int width = matrix.scales.shape(-1);
+  matrix.params = {
+      .expert_stride = checked_range(names.op, int64_t(matrix.scales.shape(-2)) * width, 0, INT_MAX,
+                                     "an expert's count of ", names.scales_prefix, "scales"),
+      .line_stride = w.preshuffled ? 1 : width,
+      .group_stride = !has_groups     ? 0
+                      : w.preshuffled ? width
+                                      : 1,
+      .lines_per_scale = block.rows};
+}
+
+}  // namespace
+
+Matrix checked_matrix(const WeightNames& names, const Weights& w, std::optional<int> length,
+                      const Builder& builder) {
+  const auto& [op, prefix, weight, scales_prefix] = names;
+  check_axes(op, w.weight, 2, prefix, weight);
+  const bool is_fp8 = w.mode == "fp8";
+  const auto [format, codes] = is_fp8 ? checked_fp8(names, w) : checked_packed(names, w, length);
 
   const mx::Shape batch(w.weight.shape().begin(), w.weight.shape().end() - 2);
   int64_t experts = 1;
@@ -117,9 +175,8 @@ Matrix checked_matrix(const WeightNames& names, const Weights& w, std::optional<
                                          prefix, weight),
                 .lines = checked_range(op, w.weight.shape(-2), 0, kMostWidth, "the height of ",
                                        prefix, weight),
-                .length = checked_range(op, line_bits / format.bits, 0, kMostWidth, "the width of ",
-                                        prefix, weight)};
-  check_scales(names, matrix, w, builder.stream);
+                .length = checked_range(op, codes, 0, kMostWidth, "the width of ", prefix, weight)};
+  (is_fp8 ? locate_block_scales : check_scales)(names, matrix, w, builder.stream);
 
   if (w.bias) {
     check_float(op, w.bias->dtype(), prefix, "bias");
@@ -136,8 +193,22 @@ Matrix checked_matrix(const WeightNames& names, const Weights& w, std::optional<
     if (experts != 1 || w.global_scale->size() != 1) {
       check_shape(op, *w.global_scale, batch, prefix, "global_scale");
     }
-    matrix.params.has_global_scale = 1;
+    matrix.params.has_global_scale = kScalePerExpert;
   }
+  return matrix;
+}
+
+mx::array in_whole_runs(const mx::array& array, mx::Stream stream) {
+  const int missing = -array.shape(-1) & (kRun - 1);
+  if (missing == 0) return array;
+  return mx::pad(array, {int(array.ndim()) - 1}, {0}, {missing}, mx::array(0, array.dtype()),
+                 "constant", stream);
+}
+
+Matrix in_whole_runs(Matrix matrix, mx::Stream stream) {
+  if (matrix.length % kRun == 0) return matrix;
+  matrix.codes = in_whole_runs(matrix.codes, stream);
+  matrix.length = matrix.codes.shape(-1);
   return matrix;
 }
 

@@ -1,5 +1,6 @@
 #pragma once
 
+#include "csrc/ops/blocks.h"
 #include "csrc/primitives/product.h"
 
 namespace moe {
@@ -14,6 +15,8 @@ struct Weights {
   std::string mode;
   MaybeArray bias;
   MaybeArray global_scale;
+  std::optional<GivenBlock> block;
+  bool preshuffled;
 };
 
 // How messages name the arguments: "gate." and "weight", or "" and "w".
@@ -21,11 +24,17 @@ struct WeightNames {
   const char* op;
   const char* prefix;
   const char* weight;
+  const char* scales_prefix = prefix;  // Of FP8's "scales" and "block".
 };
 
 // A group size or bit width that is not given follows from `length`, the codes in a line. Without
 // that, it is the mode's default.
 Matrix checked_matrix(const WeightNames& names, const Weights& weights, std::optional<int> length,
                       const Builder& builder);
+
+// The kernels take lines in runs of 16 codes. These pad the last axis with zeros where it ends
+// inside a run, which among weights only FP8's can.
+mx::array in_whole_runs(const mx::array& array, mx::Stream stream);
+Matrix in_whole_runs(Matrix matrix, mx::Stream stream);
 
 }  // namespace moe

@@ -8,8 +8,8 @@
 namespace moe {
 namespace {
 
-// The order of MOE_PRODUCT_OPERANDS. The direct kernels' weights, or the table, come next.
-enum Operand { kX, kIds, kSourceIds, kExpertMap, kUp, kGate = kUp + 5, kWeights = kGate + 5 };
+// The order of MOE_PRODUCT_OPERANDS. The table, if there is one, and the weights come next.
+enum Operand { kX, kIds, kSourceIds, kExpertMap, kUp, kGate = kUp + 5, kTable = kGate + 5 };
 enum MatrixOperand { kCodes, kScales, kBiases, kBias, kGlobalScale };
 
 std::string shader_format(const Format& format) {
@@ -30,16 +30,17 @@ struct Product {
   Element out_type;
   ProductParams fixed;  // All but what depends on the batch.
 
-  const mx::array* weights(const Operands& in) const {
-    return tile.loop == Loop::direct ? in[kWeights] : nullptr;
-  }
+  const mx::array* weights(const Operands& in) const { return in.back(); }
 
   int sides() const { return gate_format ? 2 : 1; }
 
-  std::vector<mx::Shape> shapes(const Operands& in) const {
+  mx::Shape slot_shape(const Operands& in) const {
     const mx::Shape& x = in[kX]->shape();
-    mx::Shape shape =
-        in[kIds] ? in[kIds]->shape() : mx::Shape(x.begin(), x.end() - layout.source_axes);
+    return in[kIds] ? in[kIds]->shape() : mx::Shape(x.begin(), x.end() - layout.source_axes);
+  }
+
+  std::vector<mx::Shape> shapes(const Operands& in) const {
+    mx::Shape shape = slot_shape(in);
     if (layout.source_axes == 2) shape.push_back(in[kX]->shape(-2));
     if (weights(in)) shape.pop_back();
     shape.push_back(fixed.columns);
@@ -55,7 +56,7 @@ struct Product {
     return layout.fits(in[kX], in[kIds], in[kSourceIds]) &&
            (width == fixed.inner || width == (fixed.inner + 15) / 16 * 16) &&
            holds(kUp, up_format) && (!gate_format || holds(kGate, *gate_format)) &&
-           (!weights(in) || weights(in)->shape() == in[kIds]->shape());
+           (!weights(in) || weights(in)->shape() == slot_shape(in));
   }
 
   ProductParams params(const Operands& in) const {
@@ -119,7 +120,7 @@ struct Product {
   Dispatch dispatch(const Operands& in, const std::vector<mx::array>& out) const {
     const ProductParams p = params(in);
     if (tile.loop != Loop::direct) {
-      const int row_tiles = int(in[kWeights]->size() / tile.rows);
+      const int row_tiles = int(in[kTable]->size() / tile.rows);
       const int band = choose_band(p.slots, tile);
       const int64_t across = ceil_div(p.columns, tile.lines / sides());
       return {TiledParams{p, row_tiles, band}, ceil_div(row_tiles, band) * band * across,
@@ -203,9 +204,8 @@ mx::array multiply(Builder& builder, const SlotArrays& slots, const std::optiona
   if (table) {
     operands.insert(operands.end(), {table->row_to_slot, table->slot_to_row, table->offsets,
                                      table->counts, table->block_experts});
-  } else {
-    operands.push_back(weights);
   }
+  operands.push_back(weights);
   return apply(builder, op, operands, {options.out_type})[0];
 }
 

@@ -27,7 +27,8 @@ struct ProductOptions {
 };
 
 // One row for each slot, in one launch. A table runs the builder's tile; without one the direct
-// kernels run, and `weights` then sums each token's rows.
+// kernels run, and `weights` then sums each token's rows. Tiles take `weights` only for a plain
+// FP8 product with one slot per token.
 mx::array multiply(Builder& builder, const SlotArrays& slots, const std::optional<Table>& table,
                    const Matrix& up, const Matrix* gate, const MaybeArray& weights,
                    const ProductOptions& options);

@@ -14,6 +14,10 @@ enum class Code : int { integer, e2m1, e4m3 };
 // nvfp4's global scale is the tensor's largest magnitude, which stands for 6 * 448.
 MOE_CONSTANT float kGlobalScaleUnit = 2688.0f;
 
+// Values of `has_global_scale`. Block-scaled FP8 can have a plain factor for each [expert, column].
+MOE_CONSTANT int kScalePerExpert = 1;
+MOE_CONSTANT int kScalePerColumn = 2;
+
 // A stored matrix has `lines` packed lines per expert, and scale groups run along each line. The
 // scale of (expert, line, group) is at
 //   expert * expert_stride + line / lines_per_scale * line_stride + group * group_stride.

@@ -72,9 +72,12 @@ struct Matrix {
   // A matrix whose lines are not the output's columns has no bias.
   MOE_FUNC Finish finish(int column) const thread {
     Finish result{1.0f, 0.0f};
-    if (all.p.has_global_scale != 0) result.factor = all.global_scale[expert] / kGlobalScaleUnit;
+    const size_t at = size_t(expert) * size_t(lines) + size_t(column);
+    if (all.p.has_global_scale != 0) {
+      result.factor =
+          F::kBlockScaled ? all.global_scale[at] : all.global_scale[expert] / kGlobalScaleUnit;
+    }
     if (all.p.bias_type != Element::none) {
-      const size_t at = size_t(expert) * size_t(lines) + size_t(column);
       result.bias = read_float(all.bias, all.p.bias_type, at);
     }
     return result;

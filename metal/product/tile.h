@@ -22,6 +22,8 @@ struct Tile {
   int first_column;
   int inner;
   int columns;  // Of the whole product.
+  const device uchar* weights;
+  Element weight_type;
 
   MOE_FUNC const device X* x_row(int row) const thread { return P::row_of(x, x_rows[row], inner); }
 
@@ -29,11 +31,18 @@ struct Tile {
     return out + size_t(out_rows[row]) * size_t(columns) + first_column;
   }
 
+  // Only a plain FP8 product has a factor for each row, which is its activations' scale.
+  MOE_FUNC float row_factor(int row) const thread {
+    if (P::kGated || !P::Up::kBlockScaled || row >= rows) return 1.0f;
+    return routing_weight(weights, weight_type, out_rows[row]);
+  }
+
   MOE_FUNC void store(int row, int column, float gate_sum, float up_sum) const thread {
     const int at = first_column + column;
     if (row >= rows || at >= columns) return;
     if (P::kGated) gate_sum = gate.finish(at).of(gate_sum);
-    out_row(row)[column] = P::output(gate_sum, up.finish(at).of(up_sum), activation);
+    out_row(row)[column] =
+        P::output(gate_sum, up.finish(at).of(up_sum) * row_factor(row), activation);
   }
 
   // Stores the sums of two adjacent staged lines: a gate and its up, or two plain columns.

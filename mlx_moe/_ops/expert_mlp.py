@@ -23,6 +23,7 @@ def _sample(
     activation: tuple[int, float, float],
     expert_map: mx.array | None,
     dtype: mx.Dtype | None,
+    fp8_activations: bool,
 ) -> Arguments:
     given_inner, given_hidden = x.shape[-1], up[0].shape[1]
     inner = _samples.ragged_length(*(resolved_format(f, given_inner) for f in (gate or up, up)))
@@ -30,8 +31,12 @@ def _sample(
     # The weighted sum has one kernel for widths that are a multiple of 8, and one for the rest.
     columns = 72 + down[0].shape[1] % 8
     slots = (_samples.TOKENS, _samples.TOP_K)
+    rows = _samples.normal(0, _samples.TOKENS, inner, dtype=x.dtype)
+    if fp8_activations:
+        # With exact products, engines do not round the hidden values to different codes.
+        rows = mx.from_fp8(mx.to_fp8(256 * rows), x.dtype) / 256
     return (
-        _samples.normal(0, _samples.TOKENS, inner, dtype=x.dtype),
+        rows,
         _samples.ids(*slots),
         None if weights is None else mx.sigmoid(_samples.normal(1, *slots, dtype=weights.dtype)),
         gate and _samples.weights_like(gate, given_inner, hidden, inner, 2),
@@ -40,6 +45,7 @@ def _sample(
         activation,
         None,
         dtype,
+        fp8_activations,
     )
 
 
@@ -57,12 +63,14 @@ def expert_mlp(
     activation: str | Activation = "swiglu",
     expert_map: mx.array | None = None,
     dtype: mx.Dtype | None = None,
+    fp8_activations: bool = False,
     stream: Stream = None,
 ) -> mx.array:
     """The sum over j of `weights[j] * down(activation(gate(x), up(x)))`, with the experts `ids[j]`.
 
     `x` is [..., H], and `ids` and `weights` are [..., k]. With `weights=None` the result is the
     unsummed [..., k, H]. An id outside [0, E), after `expert_map` if there is one, adds nothing.
+    `fp8_activations` rounds each projection's input as `per_token_cast` does.
     """
     activation = as_activation(activation)
     if gate is None and activation.needs_gate:
@@ -71,7 +79,7 @@ def expert_mlp(
         *(x, ids, weights),
         None if gate is None else _fields("gate", gate),
         *(_fields("up", up), _fields("down", down)),
-        *(activation.fields, expert_map, dtype),
+        *(activation.fields, expert_map, dtype, fp8_activations),
     )
     y = _layer(stream, *arguments)[0]
     return _differentiable(arguments, stream) if _ext.is_traced(y) else y

@@ -47,7 +47,7 @@ def gather_qmm(
     An index outside its operand's batch gives zeros. `sorted_indices` is never trusted: the rows
     are grouped on the device whenever that pays.
     """
-    fields = (w, scales, biases, group_size, bits, mode, None, global_scale)
+    fields = (w, scales, biases, group_size, bits, mode, None, global_scale, None, False)
     return multiply(x, fields, lhs_indices, rhs_indices, transpose, stream)
 
 
@@ -65,7 +65,13 @@ def multiply(
 
     def split(x: mx.array, *arrays: mx.array) -> Arguments:
         w, scales, biases, global_scale, left, right = arrays
-        return x, (w, scales, biases, *fields[3:7], global_scale), left, right, transpose
+        return (
+            x,
+            (w, scales, biases, *fields[3:7], global_scale, *fields[8:]),
+            left,
+            right,
+            transpose,
+        )
 
     result: mx.array = with_gradient(
         lambda *inputs: _product(None, *split(*inputs))[0],
@@ -100,21 +106,22 @@ def _gradients(
         for_x = rows.astype(mx.float32).sum(repeated) if repeated else rows
     else:
         for_x = mx.zeros((math.prod(x.shape[:-2]), *x.shape[-2:])).at[left].add(rows)
-    if fields[2] is None:
+    if fields[2] is None and fields[8] is None:
         return [for_x, *[None] * 6]
 
     sources = x.reshape(-1, *x.shape[-2:])[left]
     along_lines, across_lines = (sources, cotangent) if transpose else (cotangent, sources)
-    for_scales, for_biases = _affine_gradients(across_lines, along_lines, fields, right)
+    for_weights = _weight_gradient(across_lines, along_lines, fields[0], right)
+    if fields[8] is not None:
+        return [for_x, None, stock.fp8_scale_gradient(for_weights, fields), *[None] * 4]
+    for_scales, for_biases = _affine_gradients(for_weights, fields)
     return [for_x, None, for_scales, for_biases, None, None, None]
 
 
-def _affine_gradients(
-    across_lines: mx.array, along_lines: mx.array, fields: Fields, ids: mx.array
-) -> tuple[mx.array, mx.array]:
+def _weight_gradient(
+    across_lines: mx.array, along_lines: mx.array, w: mx.array, ids: mx.array
+) -> mx.array:
     """A weight's gradient is the sum of across[line] * along[position] over its expert's rows."""
-    w, scales = fields[:2]
-    group_size, bits = resolved_format(fields, None)
     routing = sort_experts(ids.flatten(), math.prod(w.shape[:-2]))
     order = mx.maximum(routing.row_to_slot, 0)
     bounds = routing.offsets * along_lines.shape[-2]
@@ -123,7 +130,12 @@ def _affine_gradients(
     def in_order(array: mx.array) -> mx.array:
         return array.reshape(-1, *array.shape[-2:])[order].flatten(0, 1).astype(mx.float32)
 
-    across, along = in_order(across_lines).T, in_order(along_lines)
+    return mx.segmented_mm(in_order(across_lines).T, in_order(along_lines), segments)
+
+
+def _affine_gradients(for_weights: mx.array, fields: Fields) -> tuple[mx.array, mx.array]:
+    w, scales = fields[:2]
+    group_size, bits = resolved_format(fields, None)
     codes = mx.dequantize(w, mx.ones(scales.shape), mx.zeros(scales.shape), group_size, bits)
-    for_weights = mx.segmented_mm(across, along, segments).reshape(*scales.shape, group_size)
+    for_weights = for_weights.reshape(*scales.shape, group_size)
     return (for_weights * codes.reshape(for_weights.shape)).sum(-1), for_weights.sum(-1)

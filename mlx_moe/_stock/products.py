@@ -6,6 +6,7 @@ from collections.abc import Callable
 import mlx.core as mx
 
 from mlx_moe._activation import KINDS
+from mlx_moe._stock.casts import block_sums, cast_back, rounded_to_fp8
 from mlx_moe._stock.ids import batch_ids, checked
 from mlx_moe._weights import Fields, resolved_format
 
@@ -16,6 +17,39 @@ _SORT_FROM = 64
 Multiply = Callable[[mx.array, Fields, mx.array, bool], mx.array]
 
 
+def dequantized_fp8(fields: Fields, dtype: mx.Dtype) -> mx.array:
+    codes, scales, *_, block, preshuffled = fields
+    assert block is not None
+    return cast_back(codes, scales.swapaxes(-1, -2) if preshuffled else scales, block, dtype)[0]
+
+
+def fp8_scale_gradient(for_weights: mx.array, fields: Fields) -> mx.array:
+    codes, *_, block, preshuffled = fields
+    assert block is not None
+    sums = block_sums(for_weights.reshape(codes.shape) * mx.from_fp8(codes, mx.float32), block)
+    return sums.swapaxes(-1, -2) if preshuffled else sums
+
+
+def _multiply_fp8(
+    x: mx.array,
+    fields: Fields,
+    right: mx.array,
+    is_sorted: bool,
+    left: mx.array | None,
+    transpose: bool,
+) -> mx.array:
+    """MLX has no such format, so the experts are dequantized: only those in use, if they are few."""
+    if right.size < fields[0].shape[0]:
+        used = right.flatten()
+        fields = (fields[0][used], fields[1][used], *fields[2:])
+        right = mx.arange(right.size).reshape(right.shape)
+    # On the CPU, gather_mm takes only float32.
+    dtype = x.dtype if mx.default_device() == mx.gpu else mx.float32
+    w = dequantized_fp8(fields, dtype)
+    w = w.swapaxes(-1, -2) if transpose else w
+    return mx.gather_mm(x.astype(dtype), w, left, right, sorted_indices=is_sorted).astype(x.dtype)
+
+
 def _multiply(
     x: mx.array,
     fields: Fields,
@@ -24,8 +58,10 @@ def _multiply(
     left: mx.array | None = None,
     transpose: bool = True,
 ) -> mx.array:
-    w, scales, biases, group_size, bits, mode, _, global_scale = fields
+    w, scales, biases, group_size, bits, mode, _, global_scale, *_ = fields
     right = mx.maximum(right, 0)
+    if mode == "fp8":
+        return _multiply_fp8(x, fields, right, is_sorted, left, transpose)
     if mx.default_device() == mx.gpu:
         return mx.gather_qmm(
             *(x, w, scales, biases, left, right, transpose, group_size, bits, mode, global_scale),
@@ -51,7 +87,8 @@ def gather_qmm(
         return [gather_qmm(x[None], fields, None, None, transpose)[0][0]]
     x = x if biases is None else x.astype(mx.result_type(x, scales, biases))
     left, right = mx.broadcast_arrays(batch_ids(lhs_indices, x), batch_ids(rhs_indices, w))
-    columns = w.shape[-2] if transpose else scales.shape[-1] * resolved_format(fields, None)[0]
+    length = w.shape[-1] * w.itemsize * 8 // resolved_format(fields, None)[1]
+    columns = w.shape[-2] if transpose else length
     if 0 in (right.size, x.size, w.size):
         return [mx.zeros((*right.shape, x.shape[-2], columns), x.dtype)]
 
@@ -97,6 +134,7 @@ def expert_mlp(
     activation: tuple[int, float, float],
     expert_map: mx.array | None,
     dtype: mx.Dtype | None,
+    fp8_activations: bool = False,
     multiply: Multiply | None = None,
 ) -> list[mx.array]:
     """With `multiply`, which then needs no sort, this is also what the gradient is taken of."""
@@ -114,11 +152,14 @@ def expert_mlp(
         experts = experts.flatten()[order]
 
     def project(rows: mx.array, fields: Fields) -> mx.array:
-        w, scales, biases, _, _, mode, bias, global_scale = fields
+        w, scales, biases, _, _, mode, bias, global_scale, block, preshuffled = fields
+        if fp8_activations:
+            rows = rounded_to_fp8(rows)
         group_size, bits = resolved_format(fields, rows.shape[-1])
         if biases is not None:
             rows = rows.astype(mx.result_type(rows, scales, biases))
-        resolved = (w, scales, biases, group_size, bits, mode, None, global_scale)
+        size = None if block else group_size
+        resolved = (w, scales, biases, size, bits, mode, None, global_scale, block, preshuffled)
         y = (multiply or _multiply)(rows, resolved, experts, sorts)
         return y if bias is None else y + bias[mx.maximum(experts, 0)][..., None, :]
 

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from mlx_moe._blocks import Block, unwrapped
 from mlx_moe._weights import ExpertWeights, resolved_format
 from mlx_moe.reference.arrays import Array, to_numpy, wide
 
@@ -29,6 +30,12 @@ def _unpack(words: Array, bits: int) -> Array:
     return codes.reshape(*stream.shape[:-1], eights.shape[-2] * 8)
 
 
+def for_each_element(scales: Any, block: Block, shape: tuple[int, ...]) -> Array:
+    """Each block's scale at all of its places in the last two axes of `shape`."""
+    rows, columns = np.arange(shape[-2]) // block[0], np.arange(shape[-1]) // block[1]
+    return to_numpy(scales)[..., rows[:, None], columns]
+
+
 def dequantize(weights: ExpertWeights, expert: int, length: int | None = None) -> Array:
     """One expert's matrix in float64. `expert` is a flat position in the batch axes.
 
@@ -38,6 +45,12 @@ def dequantize(weights: ExpertWeights, expert: int, length: int | None = None) -
     def own(array: Any) -> Any:
         return array[tuple(int(i) for i in np.unravel_index(expert, array.shape[:-2]))]
 
+    if weights.block is not None:
+        stored, preshuffled = unwrapped(weights.scales)
+        bare = E4M3[to_numpy(own(weights.weight))]
+        by_block = wide(own(stored)).T if preshuffled else wide(own(stored))
+        scaled: Array = bare * for_each_element(by_block, weights.block, bare.shape)
+        return scaled
     group_size, bits = resolved_format(weights.fields(), length)
     codes = _unpack(to_numpy(own(weights.weight)), bits)
     codes = codes.reshape(len(codes), codes.shape[1] // group_size, group_size)

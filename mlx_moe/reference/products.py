@@ -6,8 +6,10 @@ from typing import Any
 import numpy as np
 
 from mlx_moe._activation import Activation, as_activation
+from mlx_moe._blocks import Block
 from mlx_moe._weights import ExpertWeights, resolved_format
 from mlx_moe.reference.arrays import Array, checked_ids, rounded, wide
+from mlx_moe.reference.casts import cast_back, per_token_cast
 from mlx_moe.reference.formats import dequantize
 
 
@@ -53,6 +55,34 @@ def gather_qmm(
     return y[0] if x.ndim == 1 else y
 
 
+def scaled_mm(
+    a: Any,
+    a_scales: Any,
+    b: Any,
+    b_scales: Any,
+    *,
+    a_block: Block | None,
+    b_block: Block,
+    indices: Any = None,
+    dtype: Any = None,
+    absolute: bool = False,
+) -> Array:
+    """The result is not rounded, whatever `dtype` is. `absolute` is as in `gather_qmm`."""
+    rows = (
+        wide(a)
+        if a_block is None
+        else dequantize(ExpertWeights(a, a_scales, mode="fp8", block=a_block), 0)
+    )
+    weights = ExpertWeights(b, b_scales, mode="fp8", block=b_block)
+    experts = np.zeros(len(rows), int) if indices is None else checked_ids(indices, b.shape[0])
+    y = np.zeros((len(rows), b.shape[-2]))
+    for expert in np.unique(experts[experts >= 0]):
+        operands = rows[experts == expert], dequantize(weights, expert).T
+        left, right = map(np.abs, operands) if absolute else operands
+        y[experts == expert] = left @ right
+    return y
+
+
 def _sigmoid(values: Array) -> Array:
     result: Array = np.exp(-np.logaddexp(0, -values))
     return result
@@ -92,12 +122,15 @@ def expert_mlp(
     activation: str | Activation = "swiglu",
     expert_map: Any = None,
     dtype: Any = None,
+    fp8_activations: bool = False,
 ) -> Array:
     """The hidden activation is rounded to x's type. The result is not, whatever `dtype` is."""
     experts = checked_ids(ids, up.weight.shape[0], expert_map)
     rows = np.broadcast_to(wide(x)[..., None, :], (*experts.shape, x.shape[-1]))
 
     def project(inputs: Array, projection: ExpertWeights, expert: int) -> Array:
+        if fp8_activations:
+            inputs = wide(cast_back(*per_token_cast(inputs), block=(1, 128), dtype=x.dtype))
         outputs: Array = inputs @ dequantize(projection, expert, inputs.shape[-1]).T
         return outputs if projection.bias is None else outputs + wide(projection.bias[expert])
 

@@ -68,6 +68,26 @@ def weights(rng, shape, format=AFFINE4, dtype=mx.bfloat16, *, bias=False, global
     return made
 
 
+def fp8(rng, shape, block, size=1.0):
+    """Any finite codes, and independent scales over a factor of 16, for values near `size`."""
+    codes = rng.integers(0, 256, shape, np.uint8)
+    codes[codes & 0x7F == 0x7F] = 0
+    counts = (*shape[:-2], -(-shape[-2] // block[0]), -(-shape[-1] // block[1]))
+    return evaluated(codes), evaluated(2 ** rng.uniform(-2, 2, counts) * size / 200, mx.float32)
+
+
+def fp8_layer(rng, experts, width, hidden, block=(128, 128)):
+    def projection(outputs, inputs):
+        arrays = fp8(rng, (experts, outputs, inputs), block, inputs**-0.5)
+        return ExpertWeights(*arrays, mode="fp8", block=block)
+
+    return {
+        "gate": projection(hidden, width),
+        "up": projection(hidden, width),
+        "down": projection(width, hidden),
+    }
+
+
 def quantized(made):
     """The arguments of gather_qmm for these weights."""
     options = {"group_size": made.group_size, "bits": made.bits, "mode": made.mode}

@@ -11,19 +11,26 @@ void add_scale_and_bias(const Task& task, const Projection& projection, const Ba
                         Sums sums, Scratch& scratch) {
   const MatrixParams& params = projection.params;
   if (!params.has_global_scale && params.bias_type == Element::none) return;
-  const float scale = params.has_global_scale
+  const float scale = params.has_global_scale == kScalePerExpert
                           ? projection.matrix.global_scale[batch.expert] / kGlobalScaleUnit
                           : 1.0f;
-  float* bias = reserve<float>(scratch, Scratch::row, sums.stride);
-  std::memset(bias, 0, sums.stride * sizeof(float));
+  float* bias = reserve<float>(scratch, Scratch::row, 2 * sums.stride);
+  float* scales = bias + sums.stride;
+  for (int column = 0; column < task.columns; column += kLanes) {
+    store(bias + column, Floats{});
+    store(scales + column, splat(scale));
+  }
+  const int64_t first = int64_t(batch.expert) * task.product->params.columns + task.first_column;
+  if (params.has_global_scale == kScalePerColumn) {
+    widen(scales, projection.matrix.global_scale, Element::float32, first, task.columns);
+  }
   if (params.bias_type != Element::none) {
-    const int64_t first = int64_t(batch.expert) * task.product->params.columns + task.first_column;
     widen(bias, projection.matrix.bias, params.bias_type, first, task.columns);
   }
   for (int row = 0; row < batch.rows; ++row) {
     for (int column = 0; column < task.columns; column += kLanes) {
       float* sum = sums.at(row, column);
-      store(sum, load<Floats>(sum) * scale + load<Floats>(bias + column));
+      store(sum, load<Floats>(sum) * load<Floats>(scales + column) + load<Floats>(bias + column));
     }
   }
 }

@@ -1,0 +1,92 @@
+// FP8 activations are widened in one pass, and then take the same product as any others.
+#include "csrc/ops/ops.h"
+#include "csrc/primitives/dense.h"
+#include "mlx/ops.h"
+
+namespace moe {
+namespace {
+
+// Given one scale for each `size` lines, as [..., blocks], returns one for each line.
+mx::array for_each_line(const mx::array& scales, int size, int lines, mx::Stream s) {
+  if (size == 1) return scales;
+  return mx::take(scales, mx::floor_divide(mx::arange(lines, s), mx::array(size), s), -1, s);
+}
+
+// With one block along K, the loop multiplies the codes' exact values, and the epilogue scales.
+void move_scales_to_epilogue(Matrix& b, mx::Stream s) {
+  const mx::array by_block = mx::reshape(b.scales, {b.experts, -1}, s);
+  b.global_scale = for_each_line(by_block, b.params.lines_per_scale, b.lines, s);
+  b.scales = mx::array({1.0f});
+  b.params = {.lines_per_scale = 1, .has_global_scale = kScalePerColumn};
+}
+
+}  // namespace
+
+Arrays scaled_mm(Builder& builder, const mx::array& a, const MaybeArray& a_scales,
+                 std::optional<GivenBlock> given_a_block, const mx::array& b,
+                 const mx::array& b_scales, GivenBlock b_block, bool preshuffled,
+                 const MaybeArray& indices, mx::Dtype type) {
+  constexpr const char* op = "scaled_mm";
+  const mx::Stream s = builder.stream;
+  check_matrix(op, a, "a");
+  const int rows = checked_range(op, a.shape(0), 0, kMostSlots, "the height of a");
+  const int inner = a.shape(1);
+  if (a_scales.has_value() != given_a_block.has_value()) {
+    refuse(op, a_scales ? "a_block" : "a_scales",
+           " is None, but a_scales and a_block need each other");
+  }
+  BlockShape a_block{};
+  if (a_scales) {
+    check_codes(op, a, "a");
+    a_block = checked_block(op, *given_a_block, "a_block");
+    check_block_scales(op, *a_scales, "a_scales", a, a_block);
+  } else {
+    check_float(op, a.dtype(), "a, which has no a_scales,");
+  }
+  if (b.ndim() != (indices ? 3 : 2) || b.shape(-1) != inner) {
+    refuse(op, "b has shape ", b.shape(), ", but a of shape ", a.shape(),
+           indices ? " with indices needs (E, N, " : " without indices needs (N, ", inner, ")");
+  }
+  const Weights weights{
+      .weight = b, .scales = b_scales, .mode = "fp8", .block = b_block, .preshuffled = preshuffled};
+  Matrix matrix = checked_matrix({op, "", "b", "b_"}, weights, inner, builder);
+  if (indices) {
+    check_ids(op, *indices, "indices");
+    check_shape(op, *indices, {rows}, "indices");
+  }
+  check_float(op, type, "dtype");
+  if (builder.engine.kind == EngineKind::stock) return {};
+  if (a.size() == 0 || b.size() == 0) return {mx::zeros({rows, matrix.lines}, type, s)};
+
+  const bool scales_rows_last = a_scales && a_block.columns >= inner;
+  const bool scales_columns_last = b_block.second >= inner;
+  if (scales_columns_last) move_scales_to_epilogue(matrix, s);
+  mx::array x = a;
+  if (a_scales) {
+    // bfloat16 holds any bare code exactly. A scaled one may lose only what the result would, and
+    // can lie outside float16's range.
+    const bool is_exact = scales_rows_last && scales_columns_last;
+    x = decode(builder, a, scales_rows_last ? std::nullopt : a_scales, a_block,
+               is_exact || type == mx::bfloat16 ? mx::bfloat16 : mx::float32);
+  }
+  x = in_whole_runs(x, s);
+
+  // A row's scale is its routing weight, as if it were a token with one slot.
+  MaybeArray ids = indices, row_scales;
+  if (scales_rows_last) {
+    const mx::array by_row = for_each_line(mx::flatten(*a_scales, s), a_block.rows, rows, s);
+    row_scales = dense(mx::expand_dims(by_row, 1, s), Alignment::element, builder);
+    x = mx::expand_dims(x, 1, s);
+    if (ids) ids = mx::expand_dims(*ids, 1, s);
+  }
+  const SlotArrays slots{.x = dense(x, Alignment::vector, builder),
+                         .ids = readable_ids(ids, builder),
+                         .layout = {matrix.experts, 1}};
+  Problem problem = problem_for(builder.engine.kind, x.dtype(), 8, true);
+  problem.columns = matrix.lines;
+  const auto table = plan_and_sort(builder, op, slots, problem);
+  return {multiply(builder, slots, table, in_whole_runs(matrix, s), nullptr, row_scales,
+                   {.out_type = type})};
+}
+
+}  // namespace moe
