@@ -3,17 +3,11 @@
 #include "metal/cast/input.h"
 
 // clang-format off
-#define MOE_CAST_ARGUMENTS(X)                          \
+#define MOE_CAST_OPERANDS(X)                           \
   const device X* x [[buffer(0)]],                     \
   const device float* x_scales [[buffer(1)]],          \
   const device uint* table [[buffer(2)]],              \
-  const device float* maxima [[buffer(3)]],            \
-  device uchar* codes [[buffer(4)]],                   \
-  device float* scales [[buffer(5)]],                  \
-  const constant CastParams& params [[buffer(6)]],     \
-  uint3 group [[threadgroup_position_in_grid]],        \
-  uint simd [[simdgroup_index_in_threadgroup]],        \
-  uint lane [[thread_index_in_simdgroup]]
+  const device float* maxima [[buffer(3)]]
 // clang-format on
 
 namespace moe {
@@ -69,7 +63,12 @@ struct TileShare {
 
 // Blocks of one row, whose width is a power of two from kCastRun to kCastTile.
 template <typename X, bool Gated>
-[[kernel]] void cast_flat(MOE_CAST_ARGUMENTS(X)) {
+[[kernel]] void cast_flat(MOE_CAST_OPERANDS(X), device uchar* codes [[buffer(4)]],
+                          device float* scales [[buffer(5)]],
+                          const constant CastParams& params [[buffer(6)]],
+                          uint3 group [[threadgroup_position_in_grid]],
+                          uint simd [[simdgroup_index_in_threadgroup]],
+                          uint lane [[thread_index_in_simdgroup]]) {
   const CastParams p = params;
   const Quotient tile = divided(flat_position(group), ceil_div(p.columns, kCastTile));
   if (tile.whole * (kCastDown * kFlatTurns) >= p.rows) return;
@@ -102,7 +101,12 @@ template <typename X, bool Gated>
 
 // Blocks whose sides are powers of two from kCastRun to kCastTile, or that are one column wide.
 template <typename X, bool Gated>
-[[kernel]] void cast_tall(MOE_CAST_ARGUMENTS(X)) {
+[[kernel]] void cast_tall(MOE_CAST_OPERANDS(X), device uchar* codes [[buffer(4)]],
+                          device float* scales [[buffer(5)]],
+                          const constant CastParams& params [[buffer(6)]],
+                          uint3 group [[threadgroup_position_in_grid]],
+                          uint simd [[simdgroup_index_in_threadgroup]],
+                          uint lane [[thread_index_in_simdgroup]]) {
   // A float for each column in each row of threads: first its maximum, and then its multiplier.
   MOE_THREADGROUP_VARIABLE uint4 exchange[kCastThreads * 2];
   const CastParams p = params;
@@ -170,7 +174,12 @@ template <typename X, bool Gated>
 // `Count` divides a row and a block's width. Threads run along a block's row first, then over
 // neighbouring blocks, and then down, so that narrow blocks still read adjacent memory.
 template <typename X, bool Gated, int Count>
-[[kernel]] void cast_any(MOE_CAST_ARGUMENTS(X)) {
+[[kernel]] void cast_any(MOE_CAST_OPERANDS(X), device uchar* codes [[buffer(4)]],
+                         device float* scales [[buffer(5)]],
+                         const constant CastParams& params [[buffer(6)]],
+                         uint3 group [[threadgroup_position_in_grid]],
+                         uint simd [[simdgroup_index_in_threadgroup]],
+                         uint lane [[thread_index_in_simdgroup]]) {
   MOE_THREADGROUP_VARIABLE float exchange[kCastThreads];
   const CastParams p = params;
   const int thread_index = int(simd * kSimdSize + lane);

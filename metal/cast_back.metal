@@ -3,7 +3,19 @@
 
 namespace moe {
 
-// `Count` divides a row.
+// Follows a column's scales down the rows, without dividing.
+struct BlockWalk {
+  const device float* scales;
+  int within;
+
+  MOE_FUNC void next_row(CastBackParams p) thread {
+    if (++within < p.block_rows) return;
+    within = 0;
+    scales += p.blocks_across;
+  }
+};
+
+// `Count` divides a row, and also a block's width unless that is 1.
 template <typename Out, int Count>
 [[kernel]] void cast_back(const device uchar* codes [[buffer(0)]],
                           const device float* scales [[buffer(1)]], device Out* out [[buffer(2)]],
@@ -20,33 +32,33 @@ template <typename Out, int Count>
   const int rows = min(int(kTallTurns), p.rows - int(top));
   const size_t first = size_t(top) * size_t(p.columns) + size_t(column);
 
-  // Scales are loaded with the codes, so that the two waits overlap.
-  const bool shares_scale = p.block_columns % Count == 0;
   const uint block_column = uint(column) / uint(p.block_columns);
+  const uint block_row = uint(top) / uint(p.block_rows);
+  const int first_within = int(top) - int(block_row) * p.block_rows;
+  const device float* first_scales =
+      scales + size_t(block_row) * size_t(p.blocks_across) + block_column;
+
+  // Scales are loaded with the codes, so that the two waits overlap.
   Codes<Count> runs[kTallTurns] = {};
   float run_scales[kTallTurns] = {};
+  BlockWalk walk{first_scales, first_within};
   MOE_UNROLL
-  for (int turn = 0; turn < kTallTurns; turn++) {
+  for (int turn = 0; turn < kTallTurns; turn++, walk.next_row(p)) {
     if (turn >= rows) continue;
     runs[turn].load(codes + first + size_t(turn) * size_t(p.columns));
-    const size_t block_row = uint(top + turn) / uint(p.block_rows);
-    run_scales[turn] =
-        p.blocks_across == 0 ? 1.0f : scales[block_row * size_t(p.blocks_across) + block_column];
+    run_scales[turn] = p.blocks_across == 0 ? 1.0f : walk.scales[0];
   }
 
   float own[Count] = {};
+  walk = BlockWalk{first_scales, first_within};
   MOE_UNROLL
-  for (int turn = 0; turn < kTallTurns; turn++) {
+  for (int turn = 0; turn < kTallTurns; turn++, walk.next_row(p)) {
     if (turn >= rows) continue;
-    const uint row = uint(top + turn);
-    if (shares_scale) {
+    if (turn == 0 || walk.within == 0) {
       MOE_UNROLL
-      for (int i = 0; i < Count; i++) own[i] = run_scales[turn];
-    } else if (turn == 0 || row % uint(p.block_rows) == 0) {
-      const device float* line =
-          scales + size_t(row / uint(p.block_rows)) * size_t(p.blocks_across);
-      MOE_UNROLL
-      for (int i = 0; i < Count; i++) own[i] = line[uint(column + i) / uint(p.block_columns)];
+      for (int i = 0; i < Count; i++) {
+        own[i] = i > 0 && p.block_columns == 1 ? walk.scales[i] : run_scales[turn];
+      }
     }
     float values[Count];
     MOE_UNROLL

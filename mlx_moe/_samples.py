@@ -26,7 +26,7 @@ def fp8(
     """Codes, and unrelated powers of two as scales, that give a row a norm near 1."""
     codes = mx.to_fp8(64 * normal(seed, *shape, dtype=mx.float32))
     shifts = mx.random.randint(0, 3, block_counts(shape, block), key=mx.random.key(seed + 100))
-    scales = (1 << shifts) / (128 << shape[-1].bit_length() // 2)
+    scales = mx.left_shift(1, shifts) / (128 << shape[-1].bit_length() // 2)
     return codes, scales.swapaxes(-1, -2) if preshuffled else scales
 
 

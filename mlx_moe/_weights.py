@@ -5,9 +5,9 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_moe._blocks import Block, PreshuffledScales, checked_block, unwrapped
+from mlx_moe._blocks import Block, checked_block, unwrapped
 
-# What the extension takes: the fields of ExpertWeights in order, and whether scales are preshuffled.
+# What the extension takes: the fields of ExpertWeights in order, then `preshuffled`.
 Fields = tuple[
     mx.array,
     mx.array,
@@ -36,7 +36,7 @@ class ExpertWeights:
     """
 
     weight: mx.array
-    scales: mx.array | PreshuffledScales
+    scales: Any  # An array, or with FP8 also PreshuffledScales.
     biases: mx.array | None = None
     _: KW_ONLY
     group_size: int | None = None

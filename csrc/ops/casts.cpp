@@ -27,7 +27,7 @@ Arrays cast(Builder& builder, const char* op, const mx::array& x, GivenBlock giv
     }
   }
   if (builder.engine.kind == EngineKind::stock) return {};
-  return encode(builder, {x, x_scales, readable_ids(pos_to_token, builder), swiglu}, block,
+  return encode(builder, {x, x_scales, narrowed_ids(pos_to_token, builder), swiglu}, block,
                 round_scales);
 }
 

@@ -57,7 +57,10 @@ struct Cast {
         method() == Method::any
             ? template_id("cast_any", x, gated, run())
             : template_id(method() == Method::flat ? "cast_flat" : "cast_tall", x, gated);
-    return {"metal/cast.metal", nullptr, entry, kCastThreads};
+    Shader shader{"metal/cast.metal", nullptr, entry, kCastThreads};
+    // Left alone, NVIDIA's compiler keeps the tile widened, and too few threadgroups overlap.
+    if (method() == Method::tall && !gated && in[kX]->itemsize() < 4) shader.resident = 3;
+    return shader;
   }
 
   CastParams params(const Operands& in) const {
@@ -70,7 +73,7 @@ struct Cast {
     return {.rows = rows(in),
             .columns = columns,
             .sources = in[kX]->shape(0),
-            .id_words = in[kTable] ? int(in[kTable]->itemsize() / 4) : 0,
+            .has_table = in[kTable] != nullptr,
             .block_rows = block.rows,
             .block_columns = block.columns,
             .round_scales = round_scales,
@@ -115,7 +118,10 @@ struct CastBack {
   BlockShape block;
   Element type;
 
-  int run() const { return columns % kCastRun == 0 ? kCastRun : 1; }
+  int run() const {
+    const bool fits_blocks = block.columns == 1 || block.columns % kCastRun == 0;
+    return columns % kCastRun == 0 && fits_blocks ? kCastRun : 1;
+  }
 
   std::vector<mx::Shape> shapes(const Operands& in) const { return {in[kCodes]->shape()}; }
 
@@ -132,8 +138,7 @@ struct CastBack {
 
   CastBackParams params(const Operands& in) const {
     const int rows = in[kCodes]->shape(0);
-    if (!in[kScales]) return {rows, columns, 1, kCastRun, 0};
-    return {rows, columns, block.rows, block.columns, in[kScales]->shape(1)};
+    return {rows, columns, block.rows, block.columns, in[kScales] ? in[kScales]->shape(1) : 0};
   }
 
   Dispatch dispatch(const Operands& in, const std::vector<mx::array>&) const {
@@ -179,7 +184,8 @@ std::vector<mx::array> encode(Builder& builder, const CastInput& input, BlockSha
 mx::array decode(Builder& builder, const mx::array& codes, const MaybeArray& scales,
                  BlockShape block, mx::Dtype type) {
   return apply(
-      builder, CastBack{codes.shape(1), block, element_of(type)},
+      builder,
+      CastBack{codes.shape(1), scales ? block : BlockShape{1, kCastTile}, element_of(type)},
       {dense(codes, Alignment::vector, builder), dense(scales, Alignment::element, builder)},
       {type})[0];
 }

@@ -15,7 +15,7 @@ struct BlockShape {
 struct CastInput {
   mx::array x;
   MaybeArray scales;  // With these, x is e4m3 codes.
-  MaybeArray table;   // Readable ids: the row of x for each row of the result.
+  MaybeArray table;   // Dense 32-bit ids: the row of x for each row of the result.
   bool gated = false;
 };
 

@@ -26,10 +26,10 @@ MOE_CONSTANT int kTallTurns = kCastTile / kCastDown;
 enum class CastStage : int { whole, measure, encode };
 
 struct CastParams {
-  int rows;      // Of the codes.
-  int columns;   // Of the codes. With SwiGLU, x has twice as many.
-  int sources;   // Rows of x.
-  int id_words;  // 32-bit words per entry of the table, or 0 without one.
+  int rows;     // Of the codes.
+  int columns;  // Of the codes. With SwiGLU, x has twice as many.
+  int sources;  // Rows of x.
+  int has_table;
   int block_rows;
   int block_columns;
   int round_scales;
@@ -49,8 +49,10 @@ struct CastBackParams {
 
 // The row of x that a row of codes is made from, or -1 for zeros.
 MOE_FUNC int source_row(const MOE_DEVICE uint32_t* table, int row, CastParams p) {
-  if (row >= p.rows) return -1;
-  return p.id_words == 0 ? row : checked_id(table, p.id_words, row, p.sources);
+  // With no branch on the row, a thread's loads from the table are in flight together.
+  const int inside = row < p.rows ? row : p.rows - 1;
+  const int source = p.has_table != 0 ? checked_id(table, 1, inside, p.sources) : inside;
+  return row < p.rows ? source : -1;
 }
 
 struct BlockScale {

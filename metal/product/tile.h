@@ -33,8 +33,8 @@ struct Tile {
 
   // Only a plain FP8 product has a factor for each row, which is its activations' scale.
   MOE_FUNC float row_factor(int row) const thread {
-    if (P::kGated || !P::Up::kBlockScaled || row >= rows) return 1.0f;
-    return routing_weight(weights, weight_type, out_rows[row]);
+    if (P::kGated || !P::Up::kBlockScaled) return 1.0f;
+    return row < rows ? routing_weight(weights, weight_type, out_rows[row]) : 1.0f;
   }
 
   MOE_FUNC void store(int row, int column, float gate_sum, float up_sum) const thread {

@@ -30,7 +30,9 @@ def _sample(
     if a_block is None:
         a, a_scales = _samples.normal(0, rows, length, dtype=a.dtype), None
     else:
-        a_block = 1, length if a_block[1] >= given else 32
+        # The width's remainder by 8 picks the kernel that widens a.
+        width = a_block[1] if a_block[1] < 8 else 32 + a_block[1] % 8
+        a_block = 1, length if a_block[1] >= given else width
         a, a_scales = _samples.fp8(0, (rows, length), a_block)
     indices = None if indices is None else _samples.ids(rows)
     return a, a_scales, a_block, b, b_scales, b_block, preshuffled, indices, dtype

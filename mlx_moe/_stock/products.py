@@ -38,7 +38,7 @@ def _multiply_fp8(
     left: mx.array | None,
     transpose: bool,
 ) -> mx.array:
-    """MLX has no such format, so the experts are dequantized: only those in use, if they are few."""
+    """MLX has no such format, so the experts are dequantized: only those in use, if few."""
     if right.size < fields[0].shape[0]:
         used = right.flatten()
         fields = (fields[0][used], fields[1][used], *fields[2:])

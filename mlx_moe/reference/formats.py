@@ -33,7 +33,8 @@ def _unpack(words: Array, bits: int) -> Array:
 def for_each_element(scales: Any, block: Block, shape: tuple[int, ...]) -> Array:
     """Each block's scale at all of its places in the last two axes of `shape`."""
     rows, columns = np.arange(shape[-2]) // block[0], np.arange(shape[-1]) // block[1]
-    return to_numpy(scales)[..., rows[:, None], columns]
+    spread: Array = to_numpy(scales)[..., rows[:, None], columns]
+    return spread
 
 
 def dequantize(weights: ExpertWeights, expert: int, length: int | None = None) -> Array:

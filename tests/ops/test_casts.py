@@ -157,7 +157,7 @@ def test_zeros_subnormals_infinities_and_nan(engine, rng, width):
     ],
 )
 def test_swiglu(engine, rng, name, width, is_fp8):
-    """exp is not correctly rounded anywhere, so a value within rounding of a tie may go either way."""
+    """Devices round exp differently, so a value very near a tie may go either way."""
     x, x_scales = problems.fp8(rng, (60, 2 * width), (1, 128))
     if not is_fp8:
         x, x_scales = problems.normal(rng, 60, 2 * width), None

@@ -15,12 +15,8 @@ from mlx_moe import ExpertWeights, preshuffle_scales, reference
 from mlx_moe.reference import to_numpy
 
 
-def operands(rng, rows, columns, length, a_block, b_block, experts=None, a_type=mx.bfloat16):
-    a = (
-        fp8(rng, (rows, length), a_block)
-        if a_block
-        else (normal(rng, rows, length, dtype=a_type), None)
-    )
+def operands(rng, rows, columns, length, a_block, b_block, experts=None):
+    a = fp8(rng, (rows, length), a_block) if a_block else (normal(rng, rows, length), None)
     batch = () if experts is None else (experts,)
     b = fp8(rng, (*batch, columns, length), b_block, max(length, 1) ** -0.5)
     indices = None if experts is None else skewed_ids(rng, rows, experts)
@@ -79,9 +75,13 @@ def test_other_blocks(engine, rng, a_block, b_block):
 
 @pytest.mark.parametrize("dtype", [mx.float16, mx.float32], ids=str)
 def test_results_are_as_accurate_as_their_type(engine, rng, dtype):
-    check(engine, *operands(rng, 70, 67, 272, (1, 128), (1, 128)), dtype)
-    check(engine, *operands(rng, 70, 67, 272, (1, 272), (1, 272)), dtype)
-    check(engine, *operands(rng, 70, 67, 272, None, (1, 128), a_type=dtype), dtype)
+    """With codes from a cast. Where a few terms dwarf the rest, float32 sums round by more."""
+    x, w = normal(rng, 70, 272, dtype=dtype), normal(rng, 67, 272)
+    for block in ((1, 128), (1, 272)):
+        a, b = (map(evaluated, reference.per_block_cast(array, block=block)) for array in (x, w))
+        arrays = (*a, *b)
+        check(engine, arrays, {"a_block": block, "b_block": block}, dtype)
+        check(engine, (x, None, *arrays[2:]), {"a_block": None, "b_block": block}, dtype)
 
 
 def test_operands_outside_the_range_of_a_float16_result(engine, rng):
