@@ -22,12 +22,15 @@ MOE_FUNC float finite_maximum(float largest, float value) {
 }
 
 // Over each aligned set of `lanes` lanes, a power of two.
-MOE_FUNC float maximum_across(float largest, int lanes) {
+template <int Count>
+MOE_FUNC void maxima_across(thread float* largest, int lanes) {
   MOE_UNROLL
   for (ushort mask = 1; mask < kSimdSize; mask *= 2) {
-    if (mask < lanes) largest = fmax(largest, simd_shuffle_xor(largest, mask));
+    if (mask >= lanes) break;
+    MOE_UNROLL
+    for (int i = 0; i < Count; i++)
+      largest[i] = fmax(largest[i], simd_shuffle_xor(largest[i], mask));
   }
-  return largest;
 }
 
 // A thread's share of a tile: one run of columns in `Turns` adjacent rows.
@@ -57,7 +60,7 @@ struct TileShare {
 
   MOE_FUNC void store(int turn, const thread float* values, device uchar* codes,
                       CastParams p) const thread {
-    store_codes<kCastRun>(values, codes + size_t(row + turn) * size_t(p.columns) + column);
+    store_codes<kCastRun>(values, codes + index_of(row + turn, p.columns, column));
   }
 };
 
@@ -77,24 +80,27 @@ template <typename X, bool Gated>
 
   const uint shift = popcount(uint(p.block_columns - 1));
   const int blocks_across = ((p.columns - 1) >> shift) + 1;
+  float values[kFlatTurns][kCastRun];
+  float largest[kFlatTurns] = {};
   MOE_UNROLL
   for (int turn = 0; turn < kFlatTurns; turn++) {
-    float values[kCastRun];
-    float largest = 0.0f;
     MOE_UNROLL
     for (int i = 0; i < kCastRun; i++) {
-      values[i] = share.runs[turn].at(i);
-      largest = finite_maximum(largest, values[i]);
+      values[turn][i] = share.runs[turn].at(i);
+      largest[turn] = finite_maximum(largest[turn], values[turn][i]);
     }
-    largest = maximum_across(largest, p.block_columns / kCastRun);
+  }
+  maxima_across<kFlatTurns>(largest, p.block_columns / kCastRun);
+
+  MOE_UNROLL
+  for (int turn = 0; turn < kFlatTurns; turn++) {
     if (!share.has(turn, p)) continue;
-    const BlockScale block = block_scale<ExactMath>(largest, p.round_scales != 0);
+    const BlockScale block = block_scale<ExactMath>(largest[turn], p.round_scales != 0);
     MOE_UNROLL
-    for (int i = 0; i < kCastRun; i++) values[i] *= block.multiplier;
-    share.store(turn, values, codes, p);
+    for (int i = 0; i < kCastRun; i++) values[turn][i] *= block.multiplier;
+    share.store(turn, values[turn], codes, p);
     if ((share.column & (p.block_columns - 1)) == 0) {
-      scales[size_t(share.row + turn) * size_t(blocks_across) + (share.column >> shift)] =
-          block.scale;
+      scales[index_of(share.row + turn, blocks_across, share.column >> shift)] = block.scale;
     }
   }
 }
@@ -125,7 +131,7 @@ template <typename X, bool Gated>
   if (p.block_columns > 1) {
     MOE_UNROLL
     for (int i = 1; i < kCastRun; i++) own[0] = fmax(own[0], own[i]);
-    own[0] = maximum_across(own[0], p.block_columns / kCastRun);
+    maxima_across<1>(own, p.block_columns / kCastRun);
     MOE_UNROLL
     for (int i = 1; i < kCastRun; i++) own[i] = own[0];
   }
@@ -151,8 +157,7 @@ template <typename X, bool Gated>
     by_column[top * kCastTile + within] = block.multiplier;
     const int row = int(tile.whole) * kCastTile + top * kTallTurns;
     if (row < p.rows && column < p.columns && (column & (p.block_columns - 1)) == 0) {
-      scales[size_t(row >> row_shift) * size_t(blocks_across) + (column >> column_shift)] =
-          block.scale;
+      scales[index_of(row >> row_shift, blocks_across, column >> column_shift)] = block.scale;
     }
   }
   threadgroup_barrier(mem_flags::mem_threadgroup);
@@ -194,7 +199,7 @@ template <typename X, bool Gated, int Count>
   const int right = left + min(p.block_columns, p.columns - left);
   const int first_row = top + thread_index / layer;
   const int first_column = left + thread_index % p.across * Count;
-  const size_t block_index = size_t(top / p.block_rows) * size_t(blocks_across) + size_t(part.rest);
+  const size_t block_index = index_of(top / p.block_rows, blocks_across, part.rest);
 
   float largest = 0.0f;
   if (p.stage != CastStage::encode) {
@@ -207,7 +212,8 @@ template <typename X, bool Gated, int Count>
         for (int i = 0; i < Count; i++) largest = finite_maximum(largest, run.at(i));
       }
     }
-    exchange[thread_index] = maximum_across(largest, p.across);
+    maxima_across<1>(&largest, p.across);
+    exchange[thread_index] = largest;
     threadgroup_barrier(mem_flags::mem_threadgroup);
     for (int first = neighbour * p.across; first < kCastThreads; first += layer) {
       for (int at = first; at < first + p.across; at += kSimdSize)
@@ -230,7 +236,7 @@ template <typename X, bool Gated, int Count>
       float values[Count];
       MOE_UNROLL
       for (int i = 0; i < Count; i++) values[i] = run.at(i) * block.multiplier;
-      store_codes<Count>(values, codes + size_t(row) * size_t(p.columns) + column);
+      store_codes<Count>(values, codes + index_of(row, p.columns, column));
     }
   }
 }

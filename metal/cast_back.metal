@@ -30,7 +30,7 @@ template <typename Out, int Count>
   const int column = (tile.rest * kCastAcross + int(thread_index % kCastAcross)) * Count;
   if (top >= p.rows || column >= p.columns) return;
   const int rows = min(int(kTallTurns), p.rows - int(top));
-  const size_t first = size_t(top) * size_t(p.columns) + size_t(column);
+  const size_t first = index_of(int(top), p.columns, column);
 
   const uint block_column = uint(column) / uint(p.block_columns);
   const uint block_row = uint(top) / uint(p.block_rows);
@@ -45,7 +45,7 @@ template <typename Out, int Count>
   MOE_UNROLL
   for (int turn = 0; turn < kTallTurns; turn++, walk.next_row(p)) {
     if (turn >= rows) continue;
-    runs[turn].load(codes + first + size_t(turn) * size_t(p.columns));
+    runs[turn].load(codes + first + turn * p.columns);
     run_scales[turn] = p.blocks_across == 0 ? 1.0f : walk.scales[0];
   }
 
@@ -63,7 +63,7 @@ template <typename Out, int Count>
     float values[Count];
     MOE_UNROLL
     for (int i = 0; i < Count; i++) values[i] = runs[turn].at(i, own[i]);
-    store_floats<Out, Count>(values, out + first + size_t(turn) * size_t(p.columns));
+    store_floats<Out, Count>(values, out + first + turn * p.columns);
   }
 }
 

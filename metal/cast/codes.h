@@ -6,6 +6,11 @@
 
 namespace moe {
 
+// No argument is negative, and an unsigned product widens in one instruction.
+MOE_FUNC size_t index_of(int row, int width, int column) {
+  return size_t(uint(row)) * uint(width) + uint(column);
+}
+
 template <int Count>
 struct Codes {
   uint words[(Count + 3) / 4];

@@ -18,7 +18,7 @@ struct Loaded {
   Elements<X, Count> elements;
 
   MOE_FUNC void load(InputArrays<X> in, int row, int column) thread {
-    elements.load(in.x + size_t(row) * size_t(in.width) + column);
+    elements.load(in.x + index_of(row, in.width, column));
   }
   MOE_FUNC float at(int i) const thread { return elements.at(i); }
 };
@@ -29,10 +29,9 @@ struct Loaded<E4M3, Count> {
   float scale;
 
   MOE_FUNC void load(InputArrays<E4M3> in, int row, int column) thread {
-    codes.load(reinterpret_cast<const device uchar*>(in.x) + size_t(row) * size_t(in.width) +
-               column);
-    scale = in.scales[size_t(row) * size_t(ceil_div(in.width, kInputGroup)) +
-                      uint(column) / kInputGroup];
+    codes.load(reinterpret_cast<const device uchar*>(in.x) + index_of(row, in.width, column));
+    const int groups = int(uint(in.width + kInputGroup - 1) / kInputGroup);
+    scale = in.scales[index_of(row, groups, int(uint(column) / kInputGroup))];
   }
   MOE_FUNC float at(int i) const thread { return codes.at(i, scale); }
 };

@@ -135,6 +135,7 @@ def expert_mlp(
     expert_map: mx.array | None,
     dtype: mx.Dtype | None,
     fp8_activations: bool = False,
+    *,
     multiply: Multiply | None = None,
 ) -> list[mx.array]:
     """With `multiply`, which then needs no sort, this is also what the gradient is taken of."""

@@ -1,3 +1,4 @@
+import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -13,6 +14,8 @@ from support.problems import amid, evaluated, fp8, fp8_layer, layer, normal, rou
 import mlx_moe
 from mlx_moe import ExpertWeights, preshuffle_scales, reference
 from mlx_moe.reference import to_numpy
+
+ROOT = Path(__file__).parents[2]
 
 
 def operands(rng, rows, columns, length, a_block, b_block, experts=None):
@@ -82,6 +85,14 @@ def test_results_are_as_accurate_as_their_type(engine, rng, dtype):
         arrays = (*a, *b)
         check(engine, arrays, {"a_block": block, "b_block": block}, dtype)
         check(engine, (x, None, *arrays[2:]), {"a_block": None, "b_block": block}, dtype)
+
+
+def test_error_is_within_twice_that_of_float32_operands(engine, rng):
+    """That is the stock path on the CPU, where only the result is rounded."""
+    arrays, options = operands(rng, 70, 67, 272, (1, 128), (1, 128))
+    expected = reference.scaled_mm(*arrays, **options)
+    least = rms(reference.rounded(expected, mx.bfloat16) - expected)
+    assert rms(check(engine, arrays, options) - expected) <= 2 * least
 
 
 def test_operands_outside_the_range_of_a_float16_result(engine, rng):
@@ -248,8 +259,15 @@ def test_bad_layer(rng):
         preshuffle_scales(packed.scales)
 
 
+def test_the_manuals_examples_run():
+    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "fp8.md").read_text(), re.DOTALL)
+    assert examples
+    for example in examples:
+        exec(example, {})
+
+
 def test_the_example_runs():
-    example = Path(__file__).parents[2] / "examples" / "fp8_experts.py"
+    example = ROOT / "examples" / "fp8_experts.py"
     done = subprocess.run([sys.executable, example], capture_output=True, text=True, check=True)
     assert float(done.stdout.rpartition(":")[2]) < 0.01
 
