@@ -54,8 +54,12 @@ def test_products_under_sanitizers(sanitized):
     assert report.startswith("1000 of 1000 cases passed")
 
 
+def test_casts_under_sanitizers(sanitized):
+    assert run(sanitized / "check_cast", MLX_MOE_THREADS="3") == "150 casts passed\n"
+
+
 @needs_x86_linux
-def test_neon_products(tmp_path):
+def test_neon_products_and_casts(tmp_path):
     require(ARM_COMPILER, "qemu-aarch64")
     build(
         tmp_path,
@@ -66,6 +70,7 @@ def test_neon_products(tmp_path):
     )
     report = run("qemu-aarch64", tmp_path / "check_product", "400")
     assert report == "400 of 400 cases passed on neon\n"
+    assert run("qemu-aarch64", tmp_path / "check_cast") == "150 casts passed\n"
 
 
 @needs_x86_linux
