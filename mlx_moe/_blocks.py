@@ -1,5 +1,6 @@
 """Blocks of FP8 codes, and the layouts of their scales."""
 
+from numbers import Integral
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -54,7 +55,9 @@ def checked_block(op: str, name: str, block: Any) -> Block:
 
 
 def _is_size(size: Any) -> bool:
-    return hasattr(size, "__index__") and not isinstance(size, bool) and 1 <= size < 2**63
+    return (
+        isinstance(size, int | Integral) and not isinstance(size, bool) and 1 <= int(size) < 2**63
+    )
 
 
 def block_counts(shape: tuple[int, ...], block: Block) -> tuple[int, ...]:

@@ -114,7 +114,8 @@ std::pair<Format, int64_t> checked_packed(const WeightNames& names, const Weight
 
 std::pair<Format, int64_t> checked_fp8(const WeightNames& names, const Weights& w) {
   const auto& [op, prefix, weight, scales_prefix] = names;
-  if (!w.block) refuse(op, prefix, "block is None, but fp8 needs one, such as (128, 128)");
+  if (!w.block)
+    refuse(op, prefix, "block is None, but fp8 needs one, which ExpertWeights and scaled_mm take");
   check_codes(op, w.weight, std::string(prefix) + weight);
   const BlockShape block = checked_block(op, *w.block, std::string(scales_prefix) + "block");
   const int length = w.weight.shape(-1);
