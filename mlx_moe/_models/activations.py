@@ -47,8 +47,9 @@ def apply(activation: Any, up: mx.array, gate: mx.array | None) -> mx.array:
         result: mx.array = activation(up) if gate is None else activation(up, gate)
         return result
     wide = up.astype(mx.float32)
-    arguments = (wide, 1.0) if gate is None else (gate.astype(mx.float32), wide)
-    return activate(*arguments, activation.fields).astype(up.dtype)
+    if gate is None:
+        return activate(wide, 1.0, activation.fields).astype(up.dtype)
+    return activate(gate.astype(mx.float32), wide, activation.fields).astype(up.dtype)
 
 
 def is_supported(activation: Any, has_gate: bool) -> bool:

@@ -75,7 +75,8 @@ _PLUS_SHARED = _plus_shared("shared_experts")
 def _plus_gated_shared(
     block: Module, x: mx.array, routed: Callable[[mx.array], mx.array]
 ) -> mx.array:
-    return routed(x) + mx.sigmoid(block["shared_expert_gate"](x)) * block["shared_expert"](x)
+    shared: mx.array = block["shared_expert"](x)
+    return routed(x) + mx.sigmoid(block["shared_expert_gate"](x)) * shared
 
 
 def _through_latent(block: Module, x: mx.array, routed: Callable[[mx.array], mx.array]) -> mx.array:

@@ -7,18 +7,15 @@ import mlx.core as mx
 from mlx.nn.layers.distributed import sum_gradients
 
 from mlx_moe._activation import Activation
-from mlx_moe._models import activations
-from mlx_moe._models.swap import Module, Swapped, class_name, with_children
+from mlx_moe._models import activations, unfused
+from mlx_moe._models.swap import Module, Swapped, class_name
+from mlx_moe._models.unfused import LORA, QUANTIZED
 from mlx_moe._ops.expert_mlp import expert_mlp
-from mlx_moe._ops.gather_qmm import gather_qmm
 from mlx_moe._stock.ids import checked
-from mlx_moe._stock.products import _SORT_FROM
 from mlx_moe._tuning.winners import Winners
-from mlx_moe._weights import ExpertWeights, resolved_format
+from mlx_moe._weights import ExpertWeights
 
 STOCK_CLASSES = ("switch_layers.SwitchGLU", "switch_layers.SwitchMLP")
-QUANTIZED = ("switch_layers.QuantizedSwitchLinear", "mlx_moe._models.leaves.QuantizedSwitchLinear")
-LORA = "mlx_lm.tuner.lora.LoRASwitchLinear"
 
 
 @dataclass(frozen=True)
@@ -96,7 +93,7 @@ def _local(
     if activation is not None and all(class_name(leaf) in QUANTIZED for leaf in leaves):
         call = partial(fused, layer, leaves, activation, x, ids, weights, dtype)
         return call() if layer._winners is None else layer._winners.run(call, leaves, x, ids)
-    return _summed(_one_by_one(layer, leaves, x, ids), weights, dtype)
+    return _summed(_unfused(layer, leaves, x, ids), weights, dtype)
 
 
 def fused(
@@ -131,35 +128,11 @@ def _summed(rows: mx.array, weights: mx.array | None, dtype: mx.Dtype | None) ->
     return (rows * weights[..., None].astype(wide)).sum(-2).astype(dtype or rows.dtype)
 
 
-def _one_by_one(layer: Module, leaves: list[Module], x: mx.array, ids: mx.array) -> mx.array:
-    """Calls each projection, so that whatever wraps it takes effect."""
-    ids = mx.stop_gradient(ids)
-    kept = None
-    if layer._share is not None:
-        ids = checked(ids, without_lora(leaves[0])["weight"].shape[0], layer._share.expert_map)
-        kept, ids = ids >= 0, mx.maximum(ids, 0)
-
-    rows, experts, sorts = x[..., None, None, :], ids, ids.size >= _SORT_FROM
-    if sorts:
-        order = mx.argsort(ids.flatten())
-        rows, experts = x.reshape(-1, 1, x.shape[-1])[order // ids.shape[-1]], ids.flatten()[order]
-    *gate, up, down = (
-        partial(_project, leaf, ids=experts, sorted_indices=sorts) for leaf in leaves
-    )
-    y = down(activations.apply(layer.activation, up(rows), gate[0](rows) if gate else None))
-    y = (y[mx.argsort(order)] if sorts else y).reshape(*ids.shape, y.shape[-1])
-    return y if kept is None else mx.where(kept[..., None], y, 0)
-
-
-def _project(leaf: Module, rows: mx.array, ids: mx.array, sorted_indices: bool) -> mx.array:
-    if class_name(leaf) == LORA:
-        # The adapter's own code adds the low-rank term to our product.
-        leaf = with_children(leaf, linear=partial(_project, leaf["linear"]))
-    if class_name(leaf) not in QUANTIZED:
-        result: mx.array = leaf(rows, ids, sorted_indices=sorted_indices)
-        return result
-    w = ExpertWeights.from_module(leaf)
-    group_size, bits = resolved_format(w.fields(), rows.shape[-1])
-    arrays = (rows, w.weight, w.scales, w.biases, None, ids)
-    y = gather_qmm(*arrays, True, group_size, bits, w.mode, w.global_scale)
-    return y if w.bias is None else y + w.bias[ids][..., None, :]
+def _unfused(layer: Module, leaves: list[Module], x: mx.array, ids: mx.array) -> mx.array:
+    share = layer._share
+    if share is None and isinstance(layer, Swapped):
+        # Ids that were made for mlx-lm's layer are in range.
+        return unfused.outputs(leaves, layer.activation, x, ids)
+    ids = checked(ids, len(without_lora(leaves[0])["weight"]), share and share.expert_map)
+    y = unfused.outputs(leaves, layer.activation, x, mx.maximum(ids, 0))
+    return mx.where(ids[..., None] >= 0, y, 0)

@@ -7,7 +7,7 @@ import mlx.nn as nn
 
 from mlx_moe import _engines
 from mlx_moe._activation import Activation
-from mlx_moe._models import activations, adapters, experts, styles
+from mlx_moe._models import activations, adapters, experts, styles, unfused
 from mlx_moe._models.swap import Module, class_name
 
 _OWN_CLASSES = ("mlx_moe.nn.SwitchGLU", "mlx_moe.nn.SwitchMLP")
@@ -30,7 +30,7 @@ class Layer:
 
     @property
     def has_lora(self) -> bool:
-        return any(class_name(leaf) == experts.LORA for leaf in experts.projections(self.module))
+        return any(class_name(leaf) == unfused.LORA for leaf in experts.projections(self.module))
 
     @property
     def has_known_class(self) -> bool:
@@ -54,7 +54,7 @@ class Layer:
 
     def obstacle(self) -> str | None:
         """Why the kernels cannot serve this layer, and what to do about it."""
-        if not self.has_known_class:
+        if not (self.has_known_class or isinstance(self.module, experts.Experts)):
             return (
                 f"{class_name(self.module)} is a custom class, which may compute something else."
                 " Use SwitchGLU or SwitchMLP itself, or call mlx_moe.expert_mlp in it"
@@ -65,7 +65,7 @@ class Layer:
                     "the experts are not quantized."
                     " Run mlx_lm.convert -q or mlx.nn.quantize, then patch"
                 )
-            if class_name(leaf) not in experts.QUANTIZED:
+            if class_name(leaf) not in unfused.QUANTIZED:
                 return (
                     f"a projection is a {class_name(leaf)}."
                     " Use QuantizedSwitchLinear, with or without mlx-lm's LoRA"

@@ -81,8 +81,8 @@ def unpatch(model: Module) -> None:
     if any(getattr(layer.module, "_share", None) for layer in layers):
         raise ValueError("unpatch: this rank holds only its share of the experts, as stock cannot")
     for layer in layers:
-        vars(layer.module).pop("_winners", None)
-        vars(layer.module).pop("_router_note", None)
+        for name in {"_winners", "_router_note"} & set(vars(layer.module)):
+            delattr(layer.module, name)
     for module in model.modules():
         restore(module)
 

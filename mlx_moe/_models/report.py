@@ -34,10 +34,11 @@ class Report:
             "with fused routers": self.fused,
             "under LoRA": self.lora,
             "tuned": self.tuned,
-            "dense layers": self.dense,
         }
         line = f"mlx_moe: {len(self.patched)} of {total} expert layers run on {self.engine}"
         line += "".join(f", {len(paths)} {what}" for what, paths in counts.items() if paths)
+        if self.dense:
+            line += f"; so do {len(self.dense)} dense layers"
         if self.skipped:
             line += f"; {len(self.skipped)} skipped: {next(iter(self.skipped.values()))}"
         return line

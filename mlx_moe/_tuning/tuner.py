@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property, partial
 
 import mlx.core as mx
-from mlx.utils import tree_flatten
+from tqdm import tqdm
 
 from mlx_moe import _engines, _ext
 from mlx_moe._bench import timing
@@ -80,6 +80,9 @@ class Problem:
             working = {name: chain for name, chain in chains.items() if _works(chain)}
             seconds = timing.seconds_per_call(working, effort.seconds)
             yield tokens, seconds
+            # More rows would make the run too long.
+            if min(seconds.values()) > 2 * effort.seconds:
+                return
             limit = max(
                 _HOPELESS * min(seconds.values()), effort.seconds * tokens / max(following, 1)
             )
@@ -87,6 +90,11 @@ class Problem:
 
     def winners(self, by_tokens: dict[int, str]) -> Winners:
         return Winners(by_tokens, self.bits, conditions(self.layer.leaves, self.dtype))
+
+    def earlier_winners(self) -> dict[int, str] | None:
+        """Those that the layer already has, which a read-only cache does not."""
+        earlier: Winners | None = getattr(self.layer.module, "_winners", None)
+        return earlier.by_tokens if earlier and earlier == self.winners(earlier.by_tokens) else None
 
 
 def _works(chain: timing.Chain) -> bool:
@@ -106,7 +114,9 @@ def fastest(seconds: dict[str, float]) -> str:
 
 def problems(model: Module, layers: Sequence[Layer]) -> list[Problem]:
     # Scales in bytes do not tell the activations' type, but the norms' weights do.
-    norms = (a for name, a in tree_flatten(model.parameters()) if name.endswith("norm.weight"))
+    norms = (
+        m["weight"] for path, m in model.named_modules() if path.endswith("norm") and "weight" in m
+    )
     dtype = next((array.dtype for array in norms), mx.bfloat16)
     return [Problem(layer, dtype) for layer in layers]
 
@@ -121,10 +131,16 @@ def winners_for(model: Module, layers: Sequence[Layer], tune: bool | None) -> li
     for problem in wanted:
         if problem.name in found:
             continue
-        by_tokens = cache.read(problem.name, problem.candidates)
+        by_tokens = cache.read(problem.name, problem.candidates) or problem.earlier_winners()
         if by_tokens is None and measures:
-            by_tokens = {tokens: fastest(seconds) for tokens, seconds in problem.timings(QUICK)}
+            sizes = tqdm(
+                problem.timings(QUICK),
+                "mlx_moe: tuning",
+                len(QUICK.tokens),
+                leave=False,
+                disable=None,
+            )
+            by_tokens = {tokens: fastest(seconds) for tokens, seconds in sizes}
             cache.write(problem.name, by_tokens)
         found[problem.name] = problem.winners(by_tokens) if by_tokens else None
-    # A layer keeps winners that could not be cached.
-    return [found[p.name] or getattr(p.layer.module, "_winners", None) for p in wanted]
+    return [found[problem.name] for problem in wanted]

@@ -5,15 +5,13 @@ from collections.abc import Iterator
 from typing import Any
 from unittest import mock
 
-import mlx.core as mx
-
 from mlx_moe._models.checkpoints import mlx_lm_module
 from mlx_moe._models.experts import projection_names
 from mlx_moe._models.layers import expert_layers
 
 
 @contextlib.contextmanager
-def in_step(group: mx.distributed.Group) -> Iterator[None]:
+def in_step() -> Iterator[None]:
     """Every rank takes every batch, and trains only weights that all ranks hold.
 
     Their gradients are then equal, so the trainer's averaging changes nothing.

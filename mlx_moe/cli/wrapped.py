@@ -77,11 +77,12 @@ def main(command: str, module_name: str, argv: list[str]) -> int:
             if command == "lora" and group.size() > 1:
                 from mlx_moe.cli.parallel_lora import in_step
 
-                stack.enter_context(in_step(group))
+                stack.enter_context(in_step())
             if group.rank() != 0:
                 silence = stack.enter_context(open(os.devnull, "w"))
                 stack.enter_context(contextlib.redirect_stdout(silence))
-        stack.enter_context(mock.patch.multiple(module, **loaders))
+        for name, loader in loaders.items():
+            stack.enter_context(mock.patch.object(module, name, loader))
         stack.enter_context(mock.patch.object(sys, "argv", [parser.prog, *theirs]))
         module.main()
     return 0
@@ -90,7 +91,7 @@ def main(command: str, module_name: str, argv: list[str]) -> int:
 def _check(argv: list[str], expert_parallel: bool) -> None:
     """The server loads on another thread, where an error would not end the command."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
-    parser.add_argument("--model", "-m")
+    parser.add_argument("--model")
     parser.add_argument("--pipeline", action="store_true")
     given = parser.parse_known_args(argv)[0]
     if expert_parallel and given.pipeline:

@@ -1,13 +1,19 @@
 """A tiny random model of each mlx-lm architecture that has expert layers."""
 
 import importlib
+import json
 import re
 from pathlib import Path
 
 import mlx.core as mx
 import mlx.nn as nn
 import mlx_lm.models
-from mlx.utils import tree_map_with_path
+from mlx.utils import tree_flatten, tree_map_with_path
+from mlx_lm.tuner.utils import linear_to_lora_layers
+from mlx_lm.utils import save_model
+from tokenizers import Tokenizer
+from tokenizers.models import BPE
+from transformers import PreTrainedTokenizerFast
 
 VOCABULARY = 96
 
@@ -189,11 +195,14 @@ def _randomised(path, array):
     return size * mx.random.normal(array.shape)
 
 
-def quantize(model, **format):
+def quantize(model):
     def fits(path, module):
+        # Muse Spark casts the head's input to the type of its weight.
+        if path == "lm_head" and "muse_spark" in type(model).__module__:
+            return False
         return hasattr(module, "to_quantized") and module.weight.shape[-1] % 32 == 0
 
-    nn.quantize(model, **{"group_size": 32, "bits": 4} | format, class_predicate=fits)
+    nn.quantize(model, group_size=32, bits=4, class_predicate=fits)
 
 
 def build(name="qwen3_moe", dtype=mx.float32, quantized=True, **changes):
@@ -214,3 +223,72 @@ def tokens(*shape):
 def row_errors(got, expected):
     got, expected = got.astype(mx.float32), expected.astype(mx.float32)
     return mx.linalg.norm(got - expected, axis=-1) / mx.linalg.norm(expected, axis=-1)
+
+
+def assert_same_logits(got, expected, tolerance=1e-4):
+    """For float32 models. On a GPU, TF32 rounds enough for a few tokens to change experts."""
+    assert (got.shape, got.dtype) == (expected.shape, expected.dtype)
+    errors = row_errors(got, expected)
+    if mx.default_device() == mx.gpu:
+        assert mx.median(errors).item() < 1e-2
+    else:
+        assert errors.max().item() < tolerance
+
+
+def add_lora(model, layers=None, **config):
+    """With low-rank terms that are not zero."""
+    model.freeze()
+    config = {"rank": 4, "scale": 2.0, "dropout": 0.0} | config
+    linear_to_lora_layers(model, layers or len(model.layers), config)
+    for module in model.modules():
+        if "lora_b" in module:
+            module.lora_b = 0.1 * mx.random.normal(module.lora_b.shape)
+    return config
+
+
+def save_adapter(model, folder):
+    config = {"num_layers": len(model.layers), "lora_parameters": add_lora(model)}
+    folder.mkdir(exist_ok=True)
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    weights = dict(tree_flatten(model.trainable_parameters()))
+    mx.save_safetensors(str(folder / "adapters.safetensors"), weights)
+
+
+def gradient_tolerance():
+    """On a GPU, TF32 may change a token's experts."""
+    return 0.1 if mx.default_device() == mx.gpu else 1e-3
+
+
+def gradients(model, batch):
+    def loss():
+        logits = model(batch[:, :-1]).astype(mx.float32)
+        return nn.losses.cross_entropy(logits, batch[:, 1:], reduction="mean")
+
+    found = dict(tree_flatten(nn.value_and_grad(model, loss)()[1]))
+    mx.eval(found)
+    return found
+
+
+def gradient_error(got, expected):
+    """The worst over the parameters."""
+    assert got.keys() == expected.keys() and got
+    return max(row_errors(got[n].flatten(), expected[n].flatten()).item() for n in expected)
+
+
+def save(folder, name="qwen3_moe", quantized=True, **changes):
+    """A checkpoint that `mlx_lm.load` reads, in which each printable character is a token."""
+    model = build(name, quantized=quantized, **changes)
+    save_model(folder, model)
+    config = config_of(name, **changes)
+    if quantized:
+        config["quantization"] = {"group_size": 32, "bits": 4}
+    (folder / "config.json").write_text(json.dumps(config))
+    characters = [chr(code) for code in range(33, 33 + VOCABULARY - 2)]
+    vocabulary = {token: index for index, token in enumerate(["<end>", " ", *characters])}
+    tokenizer = PreTrainedTokenizerFast(
+        tokenizer_object=Tokenizer(BPE(vocabulary, [])),
+        eos_token="<end>",
+        chat_template="{% for message in messages %}{{ message.content }}{% endfor %}",
+    )
+    tokenizer.save_pretrained(folder)
+    return folder

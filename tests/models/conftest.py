@@ -1,0 +1,28 @@
+import json
+
+import pytest
+
+from models import tiny
+
+
+@pytest.fixture(autouse=True)
+def tuning_cache(tmp_path, monkeypatch):
+    """Keeps the user's own cache and engine out of the tests."""
+    monkeypatch.delenv("MLX_MOE_ENGINE", raising=False)
+    monkeypatch.setenv("MLX_MOE_CACHE", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    return tiny.save(tmp_path_factory.mktemp("checkpoint"))
+
+
+@pytest.fixture
+def dataset(tmp_path):
+    folder = tmp_path / "data"
+    folder.mkdir()
+    lines = [json.dumps({"text": f"{n} squared is {n * n}, of course."}) for n in range(8)]
+    for split in ("train", "valid", "test"):
+        (folder / f"{split}.jsonl").write_text("\n".join(lines))
+    return folder

@@ -1,0 +1,124 @@
+"""Expert parallelism and mlx-lm's sharding, on real processes."""
+
+import json
+import re
+
+import mlx.core as mx
+import mlx_lm
+import pytest
+
+import mlx_moe
+from mlx_moe._models.parallel import share_of
+from models import tiny
+from models.processes import COMMAND, on_ranks, output_of, rank_results, served_answer
+
+
+@pytest.fixture(scope="module")
+def checkpoints(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("checkpoints")
+    tiny.save(folder / "shared_experts", "deepseek_v3")
+    tiny.save(folder / "biases", "gpt_oss", num_local_experts=7)
+    tiny.save(folder / "stock_router", "phimoe", num_local_experts=2, num_experts_per_tok=2)
+    tiny.save(folder / "unquantized", "mixtral", quantized=False, num_local_experts=5)
+    # As Mixtral was published: one tensor for each expert, which mlx-lm stacks.
+    file = folder / "unquantized" / "model.safetensors"
+    weights = mx.load(str(file))
+    for name in [name for name in weights if "switch_mlp" in name]:
+        block, projection = name.removesuffix(".weight").split(".switch_mlp.")
+        old = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3"}[projection]
+        for expert, matrix in enumerate(weights.pop(name)):
+            weights[f"{block}.experts.{expert}.{old}.weight"] = matrix
+    mx.eval(weights)
+    mx.save_safetensors(str(file), weights)
+    return folder
+
+
+@pytest.mark.parametrize("ranks", [pytest.param(2, marks=pytest.mark.long), 3])
+def test_ranks_give_the_logits_and_gradients_of_one(ranks, checkpoints, tmp_path):
+    results = rank_results(ranks, "expert_parallel", checkpoints, tmp_path)
+    counts = {"shared_experts": 16, "biases": 7, "stock_router": 2, "unquantized": 5}
+    for name, count in counts.items():
+        shares = [result[name]["experts"] for result in results]
+        assert sum(shares) == count and max(shares) - min(shares) <= 1
+        for result in results:
+            assert max(result[name]["errors"]) < 1e-4
+            assert result[name]["gradient error"] < 1e-3
+            assert all("only its share" in refusal for refusal in result[name]["refusals"])
+    assert not list(tmp_path.glob("saved*/*")) and not (tmp_path / "saved.safetensors").exists()
+
+
+def test_any_count_splits_over_any_ranks():
+    for experts in range(1, 20):
+        for ranks in range(1, 24):
+            shares = [share_of(experts, rank, ranks) for rank in range(ranks)]
+            assert [expert for share in shares for expert in share] == list(range(experts))
+
+
+def test_a_rank_never_holds_more_than_its_share(tmp_path):
+    folder = tiny.save(tmp_path / "model", moe_intermediate_size=8192)
+    for result in rank_results(2, "memory", folder, tmp_path):
+        assert 0.5 <= result["peak share"] < 0.55 and result["worst error"] < 1e-4
+
+
+def test_an_adapter_is_split_with_its_experts(checkpoint, tmp_path):
+    tiny.save_adapter(mlx_lm.load(checkpoint)[0], tmp_path / "adapter")
+    assert max(rank_results(2, "adapter", checkpoint, tmp_path)) < 1e-4
+
+
+def test_mlx_lms_sharding_before_and_after_patch(tmp_path):
+    for errors in rank_results(2, "sharding", tmp_path, tmp_path):
+        assert len(errors) == 8 and max(errors) < 1e-4
+
+
+def test_one_rank_is_an_ordinary_patched_model(checkpoint, tmp_path):
+    model, _ = mlx_moe.load_expert_parallel(checkpoint)
+    assert len(mlx_moe.status(model).fused) == 2
+    model.save_weights(str(tmp_path / "whole.safetensors"))
+    with pytest.raises(FileNotFoundError, match="has no config"):
+        mlx_moe.load_expert_parallel(tmp_path)
+
+
+needs_ring_collectives = pytest.mark.skipif(
+    mx.default_device() == mx.gpu and not mx.metal.is_available(),
+    reason="the commands run on the GPU, and under CUDA ranks need a GPU each",
+)
+
+
+def greedy_text(checkpoint, prompt, tokens):
+    return mlx_lm.generate(*mlx_lm.load(checkpoint), prompt, max_tokens=tokens)
+
+
+@needs_ring_collectives
+def test_generate_on_two_ranks(checkpoint, tmp_path):
+    command = [*COMMAND, "generate", "--expert-parallel", "--model", checkpoint]
+    log = output_of(on_ranks(2, [*command, "--prompt", "Hello", "-m", 6]), tmp_path)
+    assert log.count("over 2 ranks") == log.count("Generation: 6 tokens") == 1, log
+    # The launcher may put the line from stderr in the middle of the text.
+    assert greedy_text(checkpoint, "Hello", 6) in re.sub("mlx_moe:.*ranks\\s*?\\n", "", log)
+
+
+@needs_ring_collectives
+def test_serve_on_two_ranks(checkpoint, tmp_path):
+    command = on_ranks(2, [*COMMAND, "serve", "--expert-parallel", "--model", checkpoint])
+    answer, log = served_answer(command, tmp_path, "Hello", 6)
+    assert answer == greedy_text(checkpoint, "Hello", 6) and "over 2 ranks" in log
+
+
+@needs_ring_collectives
+@pytest.mark.long
+def test_lora_on_two_ranks_trains_what_one_would(checkpoint, dataset, tmp_path):
+    keys = [f"self_attn.{name}_proj" for name in "qkvo"] + ["mlp.gate"]
+    config = {"lora_parameters": {"keys": keys, "rank": 8, "scale": 20.0, "dropout": 0.0}}
+    (tmp_path / "config.yaml").write_text(json.dumps(config))
+    command = [*COMMAND, "lora", "--model", checkpoint, "--train", "--test", "--data", dataset]
+    command += ["--iters", 3, "--batch-size", 1, "--num-layers", 2, "--optimizer", "sgd"]
+    one = [*command, "--adapter-path", tmp_path / "one", "-c", tmp_path / "config.yaml"]
+    two = [*command, "--adapter-path", tmp_path / "two", "-c", tmp_path / "config.yaml"]
+    logs = [output_of(c, tmp_path) for c in (one, on_ranks(2, [*two, "--expert-parallel"]))]
+    assert all("Test loss" in log for log in logs), logs
+    adapters = [mx.load(str(tmp_path / name / "adapters.safetensors")) for name in ("two", "one")]
+    assert tiny.gradient_error(*adapters) < 1e-3
+
+    log = output_of(on_ranks(2, [*two[:-2], "--expert-parallel"]), tmp_path)
+    assert "experts are frozen" in log and "Test loss" in log, log
+    assert mx.load(str(tmp_path / "two" / "adapters.safetensors")).keys() == adapters[1].keys()

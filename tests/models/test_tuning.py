@@ -1,0 +1,163 @@
+"""The tuner and its cache. No test depends on which candidate is really the fastest."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import mlx.core as mx
+import pytest
+from metalsim import simulate
+
+import mlx_moe
+from mlx_moe import _engines, _ext
+from mlx_moe._models.layers import expert_layers
+from mlx_moe._tuning import cache, tuner
+from mlx_moe._tuning.candidates import candidates
+from models import tiny
+
+
+@pytest.fixture
+def runs(monkeypatch):
+    """Lets stock win from 16 tokens on, and counts the sizes that were timed."""
+    timed = []
+
+    def seconds_per_call(chains, budget):
+        timed.append(len(next(iter(chains.values()))(1)))
+        stock = 1e-7 if timed[-1] >= 16 else 2e-6
+        return {name: stock if name == "stock" else 1e-6 for name in chains}
+
+    monkeypatch.setattr(tuner.timing, "seconds_per_call", seconds_per_call)
+    return timed
+
+
+def stock_products(model, tokens, monkeypatch):
+    calls, product = [], mx.gather_qmm
+    with monkeypatch.context() as spy:
+        spy.setattr(mx, "gather_qmm", lambda *a, **o: calls.append(1) or product(*a, **o))
+        model(tiny.tokens(1, tokens))
+    return len(calls)
+
+
+def test_a_real_run_times_every_candidate_and_keeps_the_logits():
+    model, batch = tiny.build(), tiny.tokens(2, 13)
+    stock = model(batch)
+    problem = tuner.problems(model, expert_layers(model))[0]
+    seconds = dict(problem.timings(tuner.Effort((1, 16), 0.01)))
+    assert list(seconds[1]) == list(problem.candidates) and "stock" in seconds[1]
+    cache.write(problem.name, {tokens: tuner.fastest(seconds[tokens]) for tokens in seconds})
+    assert len(mlx_moe.patch(model).tuned) == 2
+    tiny.assert_same_logits(model(batch), stock)
+
+
+def test_stock_runs_where_it_wins_unless_an_engine_is_named(runs, monkeypatch):
+    model = tiny.build()
+    report = mlx_moe.patch(model, tune=True)
+    assert runs == list(tuner.QUICK.tokens) and "16: stock" in str(report)
+    assert [stock_products(model, n, monkeypatch) for n in (1, 5, 12, 3000)] == [0, 0, 6, 6]
+    best = mlx_moe.engines()[0]
+    with mlx_moe.engine(best):
+        assert stock_products(model, 16, monkeypatch) == 0
+    monkeypatch.setenv("MLX_MOE_ENGINE", best)
+    assert stock_products(model, 16, monkeypatch) == 0 and not mlx_moe.status(model).tuned
+
+
+def test_the_cache_serves_the_same_shape_only(runs):
+    mlx_moe.patch(tiny.build(), tune=True)
+    runs.clear()
+    assert mlx_moe.patch(tiny.build(), tune=True).tuned and mlx_moe.patch(tiny.build()).tuned
+    assert not mlx_moe.patch(tiny.build(), tune=False).tuned and not runs
+    mlx_moe.patch(tiny.build(num_experts=8), tune=True)
+    assert runs
+
+
+def test_only_an_apple_gpu_tunes_unasked(runs):
+    mlx_moe.patch(tiny.build())
+    assert bool(runs) == (mx.metal.is_available() and mx.default_device() == mx.gpu)
+
+
+@pytest.mark.parametrize(
+    "content",
+    [b"", b"\xff\x00", b"[]", b'{"winners": {}}', b'{"winners": 3}', b'{"winners": {"1": []}}']
+    + [json.dumps({"winners": w}).encode() for w in ({"1": "abacus"}, {"0": "stock"})],
+)
+def test_a_damaged_cache_costs_a_retune(content, runs, tuning_cache):
+    report = mlx_moe.patch(tiny.build(), tune=True)
+    (file,) = tuning_cache.iterdir()
+    sound = file.read_bytes()
+    file.write_bytes(content)
+    assert mlx_moe.patch(tiny.build(), tune=True) == report
+    assert runs == 2 * list(tuner.QUICK.tokens) and file.read_bytes() == sound
+
+
+def test_another_version_retunes(runs, monkeypatch):
+    mlx_moe.patch(tiny.build(), tune=True)
+    monkeypatch.setattr(mx, "__version__", "9.9")
+    mlx_moe.patch(tiny.build(), tune=True)
+    assert runs == 2 * list(tuner.QUICK.tokens)
+
+
+def test_a_cache_that_cannot_be_written(runs, tuning_cache):
+    tuning_cache.write_text("a file, where the folder should be")
+    model = tiny.build()
+    report = mlx_moe.patch(model, tune=True)
+    runs.clear()
+    assert report.tuned and mlx_moe.patch(model, tune=True) == report and not runs
+
+
+def test_a_reader_never_sees_half_a_file(tuning_cache):
+    versions = [dict.fromkeys(range(1, size), "stock") for size in (3, 3000)]
+
+    def work(winners):
+        for _ in range(50):
+            assert cache.write("shape", winners)
+            assert cache.read("shape", ["stock"]) in versions
+
+    with ThreadPoolExecutor() as pool:
+        list(pool.map(work, versions))
+    assert len(list(tuning_cache.iterdir())) == 1
+
+
+def test_winners_lapse_when_the_layer_changes(runs, monkeypatch):
+    model = tiny.build()
+    mlx_moe.patch(model, tune=True)
+    model.set_dtype(mx.bfloat16)
+    assert stock_products(model, 16, monkeypatch) == 0
+
+
+def test_apple_candidates_keep_their_fallbacks():
+    chain = tuple(_engines.Path(name) for name in ("nax", "simdgroup", "stock"))
+    found = candidates(chain, mx.bfloat16, 4)
+    assert list(found)[:3] == ["nax", "simdgroup", "stock"]
+    for name, paths in found.items():
+        engine, _, tile = name.partition("/")
+        assert paths[-len(found[engine]) :] == found[engine] and paths[-1].name == "stock"
+        assert (paths[0].plan is not None) == bool(tile)
+    for kind in (_ext.EngineKind.nax, _ext.EngineKind.simdgroup):
+        tiles = _ext.candidate_tiles(kind, mx.bfloat16, 4, True)
+        assert all(any(name.endswith(f"/{tile}") for name in found) for tile in tiles)
+
+
+def test_a_winning_tile_runs_forward_but_not_backward(monkeypatch):
+    with mx.stream(mx.cpu), simulate("simdgroup") as run:
+        # As on a Mac, where nobody named the engine.
+        chain = _engines.current()
+        monkeypatch.setattr(_engines, "_automatic", lambda on_gpu: chain)
+        with _engines.using(None):
+            model = tiny.build()
+            mlx_moe.patch(model, tune=False)
+            layer = expert_layers(model)[0]
+            problem = tuner.problems(model, [layer])[0]
+            x, ids = mx.random.normal((1, 64)), mx.array([[3, 1, 7]])
+
+            def gradient():
+                return mx.grad(lambda x: layer.module(x, ids).sum())(x)
+
+            untuned = layer.module(x, ids), gradient()
+            mx.eval(untuned)
+            name = next(name for name in problem.candidates if "vector" in name)
+            layer.module._winners = problem.winners({1: name})
+            run.launches.clear()
+            tuned = layer.module(x, ids)
+            mx.eval(tuned)
+            assert any("sort" in launch.entry for launch in run.launches)
+            tiny.assert_same_logits(tuned, untuned[0])
+            assert mx.array_equal(gradient(), untuned[1])
