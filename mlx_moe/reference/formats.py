@@ -26,7 +26,7 @@ def _unpack(words: Array, bits: int) -> Array:
     eights = np.zeros((*stream.shape[:-1], stream.shape[-1] // bits, 8), np.uint8)
     eights[..., :bits] = stream.reshape(*eights.shape[:-1], bits)
     shifted = eights.view("<u8") >> (np.arange(8, dtype=np.uint64) * np.uint64(bits))
-    codes = shifted.astype(np.uint8) & np.uint8(2**bits - 1)
+    codes: Array = shifted.astype(np.uint8) & np.uint8(2**bits - 1)
     return codes.reshape(*stream.shape[:-1], eights.shape[-2] * 8)
 
 
