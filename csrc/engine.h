@@ -18,6 +18,8 @@ struct Tile {
   int depth = 0;     // Elements of K per step.
   int resident = 0;  // wgmma only: the threadgroups that share a multiprocessor's memory.
 
+  int copiers = 0;  // wgmma only: threads that do nothing but feed the others.
+
   bool operator==(const Tile&) const = default;
 };
 

@@ -2,7 +2,7 @@
 // 16-bit arithmetic wherever that rounds only once.
 #pragma once
 
-#include "metal/product/formats.h"
+#include "metal/product/matrix.h"
 
 namespace moe {
 
@@ -38,9 +38,10 @@ struct PairDecoder {
   static constexpr bool kPackedE2M1 = F::kKind == Code::e2m1;
 
   // A group's scale in the form that `decode` multiplies by.
-  MOE_FUNC static uint2 prepare(Scale scale) {
+  MOE_FUNC static uint2 prepare(StoredScale<F> stored) {
+    const Scale scale = stored.widen();
     if constexpr (kPackedIntegers) {
-      return {Math::of(scale.factor, scale.factor), Math::of(scale.bias, scale.bias)};
+      return {as_type<ushort>(stored.factor) * 0x10001u, as_type<ushort>(stored.bias) * 0x10001u};
     } else if constexpr (kPackedE2M1) {
       // Moving the bits leaves a value 2^(bias - 1) too small, and one factor cannot always hold
       // both that and the scale.

@@ -3,232 +3,194 @@
 // eight rows of x.
 #pragma once
 
-#include "cuda/hopper.h"
-#include "cuda/pairs.h"
-#include "metal/product/tile.h"
+#include "cuda/streams.h"
 
 namespace moe {
 
-// Half of a tile's lines: its gate or its up, or with no gate one half of its columns.
-// `LineAlignment` is the power of two, up to 16, that divides the bytes of every line.
-template <typename X, typename F, int Lines, int Depth, int Threads, int LineAlignment>
-struct WeightStream {
-  using Decoder = PairDecoder<X, F>;
-  using Stored = typename F::Stored;
-  static constexpr int kLineBytes = Depth * F::kBits / 8;
-  static constexpr int kPiece = kLineBytes % LineAlignment == 0 ? LineAlignment : 8;
-  static constexpr int kPiecesPerLine = kLineBytes / kPiece;
-  static constexpr int kPieceTurns = ceil_div(Lines * kPiecesPerLine, Threads);
-  // An odd number of 16-byte vectors puts eight lines on different banks.
-  static constexpr int kStride = (ceil_div(kLineBytes, 16) | 1) * 16;
-  static constexpr int kGroup = F::kGroup < Depth ? F::kGroup : Depth;
-  static constexpr int kGroups = Depth / kGroup;
-  static constexpr int kScaleTurns = ceil_div(Lines * kGroups, Threads);
-  static constexpr int kScaleStride = kGroups | 1;
-  static constexpr int kScalesAt = Lines * kStride;
-  static constexpr int kBytes = kScalesAt + Lines * kScaleStride * sizeof(uint2);
-
-  Matrix<F> matrix;
-  int first_line;
-  Stored scales[kScaleTurns];
-  Stored biases[kScaleTurns];
-
-  // Lines past the matrix repeat its last one, and their sums are never stored.
-  MOE_FUNC Line<F> line(int index) const {
-    return matrix.line(min(first_line + index, matrix.lines - 1));
-  }
-
-  MOE_FUNC void copy_codes(int first_k, uint stage) const {
-    MOE_UNROLL
-    for (int turn = 0; turn < kPieceTurns; turn++) {
-      const uint piece = turn * Threads + threadIdx.x;
-      if (Lines * kPiecesPerLine % Threads != 0 && piece >= Lines * kPiecesPerLine) continue;
-      const uint index = piece / kPiecesPerLine;
-      const uint within = piece % kPiecesPerLine * kPiece;
-      const uint byte = uint(first_k) / 8 * F::kBits + within;
-      const bool present = byte < uint(matrix.length) / 8 * F::kBits;
-      hopper::copy_async<kPiece>(stage + index * kStride + within,
-                                 line(index).codes + (present ? byte : 0), present);
-    }
-  }
-
-  // Scales are too small and too loosely aligned to copy, so they wait a step in registers.
-  MOE_FUNC void fetch_scales(int first_k) {
-    MOE_UNROLL
-    for (int turn = 0; turn < kScaleTurns; turn++) {
-      const uint item = turn * Threads + threadIdx.x;
-      const int k = first_k + item % kGroups * kGroup;
-      if (item >= Lines * kGroups || k >= matrix.length) continue;
-      const Line<F> source = line(item / kGroups);
-      scales[turn] = source.scales[source.scale_index(k)];
-      if (F::kHasBias) biases[turn] = source.biases[source.scale_index(k)];
-    }
-  }
-
-  MOE_FUNC void store_scales(int first_k, uchar* stage) const {
-    MOE_UNROLL
-    for (int turn = 0; turn < kScaleTurns; turn++) {
-      const uint item = turn * Threads + threadIdx.x;
-      if (item >= Lines * kGroups) continue;
-      Scale scale{0.0f, 0.0f};
-      if (first_k + int(item % kGroups) * kGroup < matrix.length) {
-        scale = Scale{widened(scales[turn]), F::kHasBias ? widened(biases[turn]) : 0.0f};
-      }
-      uint2* to = reinterpret_cast<uint2*>(stage + kScalesAt);
-      to[item / kGroups * kScaleStride + item % kGroups] = Decoder::prepare(scale);
-    }
-  }
-
-  // Decodes this lane's four pairs out of the 32 weights from `k` on, in its warp's eight lines.
-  MOE_FUNC static void decode(const uchar* stage, int k, int side, uint (&weights)[2][4]) {
-    const uint index = threadIdx.x / 4;
-    const uint2* prepared = reinterpret_cast<const uint2*>(stage + kScalesAt);
-    uint words[F::kBits];
-    load_words<4 * F::kBits>(stage + index * kStride + k / 8 * F::kBits, words);
-    MOE_UNROLL
-    for (int eighth = 0; eighth < 4; eighth++) {
-      const uint2 scale = prepared[index * kScaleStride + (k + 8 * eighth) / kGroup];
-      weights[eighth / 2][eighth % 2 * 2 + side] =
-          Decoder::decode(words, eighth, threadIdx.x % 4, scale);
-    }
-  }
-};
-
-// One warpgroup per 64 lines. `Bytes` of shared memory hold as many steps along K as fit.
-template <typename X, int Rows, int Lines, int Depth, int Bytes, int LineAlignment>
+// One warpgroup multiplies each 64 lines. `Copiers` more threads feed them, or with none they feed
+// themselves. `Bytes` of shared memory hold as many steps along K as fit.
+template <typename X, int Rows, int Lines, int MostDepth, int Copiers, int Bytes, int LineAlignment>
 struct WgmmaEngine {
   static constexpr int kRows = Rows;
   static constexpr int kLines = Lines;
-  static constexpr int kThreads = 2 * Lines;
+  static constexpr int kMultipliers = 2 * Lines;
+  static constexpr int kThreads = kMultipliers + Copiers;
+  static constexpr int kCopiers = Copiers != 0 ? Copiers : kMultipliers;
   static constexpr int kStagedVectors = 1;
   static constexpr int kSwizzleBytes = 1024;
-  static constexpr int kXBytes = Rows * Depth * sizeof(X);
-  static_assert(Depth % 64 == 0 && Lines % 64 == 0, "whole swizzled rows and warpgroups");
-
-  template <typename F>
-  using Stream = WeightStream<X, F, Lines / 2, Depth, kThreads, LineAlignment>;
+  // The tallest tiles have a multiprocessor to themselves, and their sums need most of it.
+  static constexpr bool kTradesRegisters = Copiers == 128 && Rows > 128;
+  static constexpr int kCopierRegisters = Lines == 128 ? 104 : 80;
+  static constexpr int kMultiplierRegisters =
+      (65536 / kThreads / 8 * 8 * kThreads - kCopierRegisters * Copiers) / kMultipliers / 8 * 8;
+  static_assert(MostDepth % 64 == 0 && Lines % 64 == 0, "whole swizzled rows and warpgroups");
 
   template <typename P>
-  MOE_FUNC static void run(const Tile<P>& tile, uint4*, int, int) {
+  MOE_FUNC static void run(const Tile<P>& tile, uint4*, int simd, int) {
     extern __shared__ uint4 dynamic_memory[];
     uchar* memory = reinterpret_cast<uchar*>(dynamic_memory);
     memory += -uint(__cvta_generic_to_shared(memory)) % kSwizzleBytes;
-    // An expert's last tile is usually short, and shorter products take less time.
-    if constexpr (Rows >= 128) {
-      if (tile.rows <= Rows / 4) return run_rows<Rows / 4>(tile, memory);
+    constexpr int kShortest = Rows <= 16 ? 8 : Rows <= 96 ? 16 : 32;
+    if (Copiers != 0 && simd * kSimdSize >= kMultipliers) {
+      if constexpr (kTradesRegisters) hopper::give_registers<kCopierRegisters>();
+      run_shortest<kShortest, true>(tile, memory);
+    } else {
+      if constexpr (kTradesRegisters) hopper::take_registers<kMultiplierRegisters>();
+      run_shortest<kShortest, false>(tile, memory);
     }
-    if constexpr (Rows >= 64) {
-      if (tile.rows <= Rows / 2) return run_rows<Rows / 2>(tile, memory);
-    }
-    run_rows<Rows>(tile, memory);
   }
 
-  // Rows of x for one thread to copy: every `kSpacing`-th, and the same 16 bytes of each 128.
-  template <int Count>
-  struct RowStream {
-    static constexpr int kSpacing = kThreads / 8;
-    static constexpr int kTurns = ceil_div(Count, kSpacing);
-    const X* rows[kTurns];
+  // An expert's last tile is usually short, and a shorter product takes less time.
+  template <int Count, bool IsCopier, typename P>
+  MOE_FUNC static void run_shortest(const Tile<P>& tile, uchar* memory) {
+    if constexpr (Count < Rows) {
+      constexpr int kNext = Count < 16 ? 16 : Count < 96 && Rows <= 96 ? Count + 16 : Count < 192 ? Count + 32 : 256;
+      if (tile.rows > Count) return run_shortest<kNext, IsCopier>(tile, memory);
+    }
+    if constexpr (IsCopier) {
+      feed<Count, depth_for<Count, P>()>(tile, memory);
+    } else {
+      multiply<Count, depth_for<Count, P>()>(tile, memory);
+    }
+  }
 
-    template <typename P>
-    MOE_FUNC RowStream(const Tile<P>& tile) {
-      MOE_UNROLL
-      for (int turn = 0; turn < kTurns; turn++) {
-        rows[turn] = tile.x_row(min(turn * kSpacing + int(threadIdx.x / 8), tile.rows - 1));
+  // The ring of stages, and the copying into it.
+  template <int Count, typename P, int Depth>
+  struct Ring {
+    using First = WeightStream<X, typename P::Gate, Lines / 2, Depth, kCopiers, LineAlignment>;
+    using Second = WeightStream<X, typename P::Up, Lines / 2, Depth, kCopiers, LineAlignment>;
+    static constexpr int kXBytes = Count * Depth * sizeof(X);
+    static constexpr int kWeightBytes = First::kBytes + Second::kBytes;
+    static constexpr int kStages = (Bytes - kSwizzleBytes) / (kXBytes + kWeightBytes);
+    // With room to spare, a step's last products run on into the next step.
+    static constexpr int kInUse = Count >= 64 && kStages >= 4 ? 2 : 1;
+    static constexpr int kAhead = kStages - kInUse;
+
+    uchar* memory;
+    First first;
+    Second second;
+    RowStream<X, Count, Depth, kCopiers> rows;
+
+    MOE_FUNC static Matrix<typename P::Gate> first_matrix(const Tile<P>& tile) {
+      if constexpr (P::kGated) {
+        return tile.gate;
+      } else {
+        return tile.up;
       }
     }
 
-    // Rows past the tile stay as they are: they only reach sums that are never stored.
-    MOE_FUNC void copy(int first_k, int inner, int tile_rows, uint stage) const {
-      const uint piece = threadIdx.x % 8;
-      MOE_UNROLL
-      for (int turn = 0; turn < kTurns; turn++) {
-        const uint row = turn * kSpacing + threadIdx.x / 8;
-        if (row >= tile_rows) continue;
-        MOE_UNROLL
-        for (int block = 0; block < Depth / 64; block++) {
-          const int k = first_k + 64 * block + 8 * piece;
-          hopper::copy_async<16>(stage + (block * Rows + row) * 128 + (piece ^ (row % 8)) * 16,
-                                 rows[turn] + (k < inner ? k : 0), k < inner);
-        }
+    MOE_FUNC Ring(const Tile<P>& tile, uchar* memory, uint copier)
+        : memory(memory),
+          first(first_matrix(tile), tile.first_column, copier),
+          second(tile.up, tile.first_column + (P::kGated ? 0 : Lines / 2), copier),
+          rows(tile, copier) {}
+
+    MOE_FUNC static int after(int stage, int steps) {
+      return stage + steps - (stage + steps >= kStages ? kStages : 0);
+    }
+    MOE_FUNC uint x_at(int stage) const {
+      return __cvta_generic_to_shared(memory) + stage * kXBytes;
+    }
+    MOE_FUNC uchar* weights_at(int stage) const {
+      return memory + kStages * kXBytes + stage * kWeightBytes;
+    }
+
+    MOE_FUNC void start_copies(int first_k, int stage) const {
+      if (first_k < rows.length) {
+        const uint weights = __cvta_generic_to_shared(weights_at(stage));
+        first.copy_codes(first_k, weights);
+        second.copy_codes(first_k, weights + First::kBytes);
+        rows.copy(first_k, x_at(stage));
       }
+      hopper::commit_copies();
+    }
+
+    // Stores the scales of the step at `first_k`, and fetches the next step's.
+    MOE_FUNC void pass_scales(int first_k, int stage) {
+      first.store_scales(weights_at(stage));
+      second.store_scales(weights_at(stage) + First::kBytes);
+      first.fetch_scales(first_k + Depth);
+      second.fetch_scales(first_k + Depth);
+    }
+
+    MOE_FUNC void fill() {
+      first.fetch_scales(0);
+      second.fetch_scales(0);
+#pragma unroll 1
+      for (int stage = 0; stage < kAhead; stage++) start_copies(stage * Depth, stage);
+      pass_scales(0, 0);
+    }
+
+    // Called once all threads have begun the step at `first_k`.
+    MOE_FUNC void refill(int first_k, int stage) {
+      start_copies(first_k + kAhead * Depth, after(stage, kAhead));
+      pass_scales(first_k + Depth, after(stage, 1));
     }
   };
 
-  template <int Count, typename P>
-  MOE_FUNC static void run_rows(const Tile<P>& tile, uchar* memory) {
-    using First = Stream<typename P::Gate>;
-    using Second = Stream<typename P::Up>;
-    constexpr int kWeightBytes = First::kBytes + Second::kBytes;
-    constexpr int kStages = (Bytes - kSwizzleBytes) / (kXBytes + kWeightBytes);
-    // With room to spare, a step's last products run on into the next step.
-    constexpr int kInUse = Rows >= 64 && kStages >= 4 ? 2 : 1;
-    constexpr int kAhead = kStages - kInUse;
-    static_assert(kAhead >= 1, "too little shared memory for this tile");
+  // Deeper steps meet less often, but two of them must fit.
+  template <int Count, typename P, int Depth = MostDepth>
+  static constexpr int depth_for() {
+    if constexpr (Ring<Count, P, Depth>::kStages >= 2) {
+      return Depth;
+    } else {
+      static_assert(Depth > 64, "too little shared memory for this tile");
+      return depth_for<Count, P, Depth / 2>();
+    }
+  }
 
-    uchar* weights = memory + kStages * kXBytes;
-    const uint x_address = __cvta_generic_to_shared(memory);
-    const uint weights_address = x_address + kStages * kXBytes;
-    First first{tile.gate, tile.first_column};
-    if constexpr (!P::kGated) first.matrix = tile.up;
-    Second second{tile.up, tile.first_column + (P::kGated ? 0 : Lines / 2)};
-    const RowStream<Count> rows(tile);
-
-    const auto start_copies = [&](int first_k, int stage) {
-      if (first_k < tile.inner) {
-        first.copy_codes(first_k, weights_address + stage * kWeightBytes);
-        second.copy_codes(first_k, weights_address + stage * kWeightBytes + First::kBytes);
-        rows.copy(first_k, tile.inner, tile.rows, x_address + stage * kXBytes);
-      }
-      hopper::commit_copies();
-    };
-    const auto pass_scales = [&](int first_k, int stage) {
-      first.store_scales(first_k, weights + stage * kWeightBytes);
-      second.store_scales(first_k, weights + stage * kWeightBytes + First::kBytes);
-      first.fetch_scales(first_k + Depth);
-      second.fetch_scales(first_k + Depth);
-    };
-
-    first.fetch_scales(0);
-    second.fetch_scales(0);
+  template <int Count, int Depth, typename P>
+  MOE_FUNC static void feed(const Tile<P>& tile, uchar* memory) {
+    Ring<Count, P, Depth> ring(tile, memory, threadIdx.x - kMultipliers);
+    ring.fill();
 #pragma unroll 1
-    for (int stage = 0; stage < kAhead; stage++) start_copies(stage * Depth, stage);
-    pass_scales(0, 0);
+    for (int first_k = 0, stage = 0; first_k < tile.inner; first_k += Depth) {
+      hopper::await_copies<Ring<Count, P, Depth>::kAhead - 1>();
+      hopper::meet();
+      ring.refill(first_k, stage);
+      stage = ring.after(stage, 1);
+    }
+    hopper::meet();
+  }
+
+  template <int Count, int Depth, typename P>
+  MOE_FUNC static void multiply(const Tile<P>& tile, uchar* memory) {
+    using Stages = Ring<Count, P, Depth>;
+    Stages ring(tile, memory, threadIdx.x);
+    if (Copiers == 0) ring.fill();
 
     float sums[Count / 2] = {};
     hopper::pin(sums);
     uint decoded[2][2][4];
-    int stage = 0;
+    __builtin_assume(tile.inner > 0);
 #pragma unroll 1
-    for (int first_k = 0; first_k < tile.inner; first_k += Depth) {
-      hopper::await_copies<kAhead - 1>();
-      __syncthreads();
-      const int next = stage + 1 == kStages ? 0 : stage + 1;
-      const uchar* codes = weights + stage * kWeightBytes;
-      const unsigned long x = hopper::swizzled_rows(x_address + stage * kXBytes);
+    for (int first_k = 0, stage = 0; first_k < tile.inner; first_k += Depth) {
+      if (Copiers == 0) hopper::await_copies<Stages::kAhead - 1>();
+      hopper::meet();
+      const uchar* codes = ring.weights_at(stage);
+      const ulong x = hopper::swizzled_rows(ring.x_at(stage));
 
       // Two sets of registers: one is decoded while the matrix units read the other.
       MOE_UNROLL
       for (int k = 0; k < Depth; k += 32) {
         auto& own = decoded[k / 32 % 2];
-        First::decode(codes, k, 0, own);
-        Second::decode(codes + First::kBytes, k, 1, own);
+        Stages::First::decode(codes, k, 0, own);
+        Stages::Second::decode(codes + Stages::First::kBytes, k, 1, own);
+        const ulong own_x = x + (k / 64 * Count * 128 + k % 64 * 2) / 16;
+        hopper::pin(own);
         hopper::begin_products();
-        hopper::multiply<X, Count>(sums, own[0], x + (k / 64 * Rows * 128 + k % 64 * 2) / 16);
-        hopper::multiply<X, Count>(sums, own[1], x + (k / 64 * Rows * 128 + k % 64 * 2 + 32) / 16);
+        hopper::multiply<X, Count>(sums, own[0], own_x);
+        hopper::multiply<X, Count>(sums, own[1], own_x + 2);
         hopper::commit_products();
-        if (k == 0) {
-          pass_scales(first_k + Depth, next);
-          start_copies(first_k + kAhead * Depth, (stage + kAhead) % kStages);
-        }
+        if (Copiers == 0 && k == 32) ring.refill(first_k, stage);
         hopper::await_products<1>();
       }
-      if (kInUse == 1) hopper::await_products<0>();
-      stage = next;
+      if (Stages::kInUse == 1) hopper::await_products<0>();
+      stage = Stages::after(stage, 1);
     }
     hopper::await_products<0>();
     hopper::pin(sums);
-    __syncthreads();
+    hopper::meet();
     store<Count>(tile, sums, memory);
   }
 
@@ -258,13 +220,14 @@ struct WgmmaEngine {
       row[other] = P::output(upper, lower, tile.activation);
       if (!P::kGated) row[column] = P::output(0.0f, upper, tile.activation);
     }
-    __syncthreads();
+    hopper::meet_first<kMultipliers>();
 
     const int width = min(kColumns, tile.columns - tile.first_column);
     constexpr int kAcross = kColumns / kPerVector;
     const int at = threadIdx.x % kAcross * kPerVector;
-    if (at >= width) return;
-    for (int row = threadIdx.x / kAcross; row < tile.rows; row += kThreads / kAcross) {
+    constexpr int kDown = kMultipliers / kAcross;
+    if (at >= width || threadIdx.x >= kDown * kAcross) return;
+    for (int row = threadIdx.x / kAcross; row < tile.rows; row += kDown) {
       const Out* from = turned + row * kStride + at;
       Out* to = tile.out_row(row) + at;
       if (tile.columns % kPerVector == 0) {

@@ -157,13 +157,13 @@ template <int Threads>
     const int start = running_sum(padded, rows_before, simd_totals + kSortSimds, simd, lane);
     starts[thread_index] = start;
     kept_counts[thread_index] = kept;
-    if (expert < p.slots.experts && expert % p.chunks == chunk) {
+    if (expert < p.slots.experts && chunk == 0) {
       offsets[expert] = start;
       counts[expert] = kept;
-      for (int row = start + kept; row < start + padded; row++) {
-        row_to_token[row] = -1;
-        row_to_slot[row] = p.filler;
-      }
+    }
+    for (int row = start + kept + chunk; row < start + padded; row += p.chunks) {
+      row_to_token[row] = -1;
+      row_to_slot[row] = p.filler;
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
 

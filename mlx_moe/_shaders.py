@@ -37,6 +37,8 @@ def use_sources(root: Path | None = None) -> None:
     def source(file: str, engine_file: str | None, for_cuda: bool) -> str:
         seen: set[str] = set()
         names = ["cuda/prelude.h" if for_cuda else None, engine_file, file]
-        return "\n".join(flattened(name, seen) for name in names if name)
+        text = "\n".join(flattened(name, seen) for name in names if name)
+        # On CUDA an entry point is the body of a function that MLX declares.
+        return text.replace("[[kernel]]", "__forceinline__") if for_cuda else text
 
     _ext.set_source_reader(source)

@@ -14,14 +14,15 @@ int choose_sort_chunk(int slots, int experts, bool counts_first) {
   const int64_t most =
       counts_first ? std::clamp<int64_t>(4 * int64_t(slots) / experts, 1, 128) : 16;
   const int64_t turns = (slots + most * kSortThreads - 1) / (most * kSortThreads);
-  return int(std::max<int64_t>(turns, 2) * kSortThreads);
+  return int(std::max<int64_t>(turns, 1) * kSortThreads);
 }
 
 Split choose_split(const ProductParams& p, const Format& format, bool lines_are_columns,
                    int64_t groups) {
   // More SIMD groups hide more latency, until the launch fills any GPU without them.
-  const int most = groups >= 2048 ? kMostMatvecSimds / 2 : kMostMatvecSimds;
+  int most = groups >= 2048 ? kMostMatvecSimds / 2 : kMostMatvecSimds;
   if (!lines_are_columns) return {1, most};
+  if (const char* e = getenv("MOST")) most = atoi(e);
 
   const int run = format.bits == 8 || format.group == 16 ? 16 : 32;
   const int steps = std::max(1, (p.inner + kLanesPerLine * run - 1) / (kLanesPerLine * run));

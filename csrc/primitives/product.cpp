@@ -106,7 +106,7 @@ struct Product {
     const int bytes = hopper_shared_bytes(tile);
     Shader shader = tiled("cuda/wgmma.h",
                           template_id("moe::WgmmaEngine", x, tile.rows, tile.lines, tile.depth,
-                                      bytes, line_bytes & -line_bytes),
+                                      tile.copiers, bytes, line_bytes & -line_bytes),
                           threads());
     shader.resident = tile.resident;
     shader.dynamic_bytes = bytes;
@@ -114,7 +114,8 @@ struct Product {
   }
 
   int threads() const {
-    return tile.loop == Loop::vector || tile.loop == Loop::wgmma ? 2 * tile.lines : 128;
+    return tile.loop == Loop::vector || tile.loop == Loop::wgmma ? 2 * tile.lines + tile.copiers
+                                                                 : 128;
   }
 
   Dispatch dispatch(const Operands& in, const std::vector<mx::array>& out) const {

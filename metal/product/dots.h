@@ -27,7 +27,8 @@ struct LineSums {
   Line<F> lines[Lines];
   float sums[Rows][Lines];
   uint words[Lines][(Run * F::kBits + 31) / 32];
-  Scale scales[Lines];
+  StoredScale<F> scales[Lines];
+  StoredScale<F> next_scales[Lines];
   float partial[Rows][Lines];
   float x_sums[Rows][Decoder::kPerWindow];
 
@@ -41,11 +42,18 @@ struct LineSums {
     }
   }
 
+  // Scales are loaded a step early. Otherwise a compiler that is short of registers loads them at
+  // the end of the step, where they are used, and each step waits for memory twice.
+  MOE_FUNC void fetch_scales(int k) thread {
+    MOE_UNROLL
+    for (int l = 0; l < Lines; l++) next_scales[l] = lines[l].stored_scale(k);
+  }
+
   MOE_FUNC void begin_run(int k) thread {
     MOE_UNROLL
     for (int l = 0; l < Lines; l++) {
       lines[l].template load<Run>(k, words[l]);
-      scales[l] = lines[l].scale(k);
+      scales[l] = next_scales[l];
     }
     MOE_UNROLL
     for (int r = 0; r < Rows; r++) {
@@ -85,8 +93,9 @@ struct LineSums {
       MOE_UNROLL
       for (int l = 0; l < Lines; l++) {
         const float dot = (partial[r][l] - offsets) * Decoder::kFactor;
-        sums[r][l] = fma(dot, scales[l].factor, sums[r][l]);
-        if (F::kHasBias) sums[r][l] = fma(x_sum, scales[l].bias, sums[r][l]);
+        const Scale scale = scales[l].widen();
+        sums[r][l] = fma(dot, scale.factor, sums[r][l]);
+        if (F::kHasBias) sums[r][l] = fma(x_sum, scale.bias, sums[r][l]);
       }
     }
   }
@@ -105,6 +114,12 @@ struct Dots {
 
   MOE_FUNC static int first_column(int lane) { return lane / kLanesPerLine * kColumns; }
 
+  MOE_FUNC void fetch_scales(int k, int length) thread {
+    if (k >= length) return;
+    up.fetch_scales(k);
+    if (P::kGated) gate.fetch_scales(k);
+  }
+
   // Sums over every `parts`-th step along K, from step `part`. Set `rows` first.
   MOE_FUNC void run(Matrix<typename P::Up> up_matrix, Matrix<typename P::Gate> gate_matrix,
                     int column, int part, int parts, int lane) thread {
@@ -112,9 +127,11 @@ struct Dots {
     gate.start(gate_matrix, column);
     const int step = kLanesPerLine * kRun;
     const int first = part * step + lane % kLanesPerLine * kRun;
+    fetch_scales(first, up_matrix.length);
     for (int k = first; k < up_matrix.length; k += parts * step) {
       up.begin_run(k);
       if (P::kGated) gate.begin_run(k);
+      fetch_scales(k + parts * step, up_matrix.length);
       MOE_UNROLL
       for (int i = 0; i < kRun; i += 8) {
         float x[Rows * 8];

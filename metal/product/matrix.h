@@ -5,6 +5,17 @@
 
 namespace moe {
 
+// A scale as it was loaded, so that nothing waits for the load until the scale is needed.
+template <typename F>
+struct StoredScale {
+  typename F::Stored factor;
+  typename F::Stored bias;
+
+  MOE_FUNC Scale widen() const thread {
+    return Scale{widened(factor), F::kHasBias ? widened(bias) : 0.0f};
+  }
+};
+
 // One packed line of a matrix.
 template <typename F>
 struct Line {
@@ -23,10 +34,12 @@ struct Line {
     return F::kBlockScaled ? group * uint(group_stride) : group;
   }
 
-  MOE_FUNC Scale scale(int position) const thread {
+  MOE_FUNC StoredScale<F> stored_scale(int position) const thread {
     const uint at = scale_index(position);
-    return Scale{widened(scales[at]), F::kHasBias ? widened(biases[at]) : 0.0f};
+    return StoredScale<F>{scales[at], F::kHasBias ? biases[at] : scales[at]};
   }
+
+  MOE_FUNC Scale scale(int position) const thread { return stored_scale(position).widen(); }
 };
 
 // What turns a column's dot product into its projection.

@@ -128,6 +128,10 @@ class Workload:
         self.routings = [routing(layer.model, tokens, rng, skewed=skewed) for _ in range(count)]
         self.x, self.weights = layer.inputs(tokens)
         self._turns = itertools.cycle(self.routings)
+        self.experts_used = float(np.mean([len(np.unique(np.array(ids))) for ids in self.routings]))
+        # On CUDA, what the host has touched moves to the device at its next use.
+        mx.eval([ids.sum() for ids in self.routings])
+        mx.clear_cache()
 
     def first(self, call: LayerCall) -> mx.array:
         return call(self.x, self.routings[0], self.weights)
@@ -146,8 +150,7 @@ class Workload:
     @property
     def weight_bytes(self) -> float:
         """What a call has to read, on average."""
-        used = np.mean([len(np.unique(np.array(ids))) for ids in self.routings])
-        return float(used) * self.layer.bytes_per_expert
+        return self.experts_used * self.layer.bytes_per_expert
 
     @property
     def operations(self) -> int:

@@ -1,0 +1,56 @@
+# Every target sets up what it needs, in .venv.
+PYTHON ?= python3
+BIN := .venv/bin
+
+# On Linux, MLX's back end: cpu, cuda12 or cuda13. After changing it, run `make clean`.
+BACKEND ?= cpu
+
+NATIVE := $(shell find csrc metal cuda -type f)
+FORMATTED := $(shell find csrc metal cuda tools tests -name '*.h' -o -name '*.cpp' -o -name '*.metal')
+PYTEST := $(BIN)/python -m pytest -n 2
+
+.PHONY: run test test-long lint format cross-build clean
+
+run: .venv/.built
+	$(BIN)/mlx-moe compare
+
+test: .venv/.built .venv/.dev
+	$(PYTEST)
+
+test-long: .venv/.built .venv/.dev
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(PYTEST) -m long
+
+lint: .venv/.built .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(FORMATTED)
+
+format: .venv/.dev
+	$(BIN)/ruff check --fix-only .
+	$(BIN)/ruff format .
+	$(BIN)/clang-format -i $(FORMATTED)
+
+cross-build: .venv/.built .venv/.dev
+	PATH="$(CURDIR)/$(BIN):$$PATH" PYTHONPATH=tools $(BIN)/python -m macos
+
+clean:
+	rm -rf .venv build dist
+
+.venv/.created:
+	$(PYTHON) -m venv .venv
+	$(BIN)/python -m pip install --quiet --upgrade 'pip>=25.1'
+	touch $@
+
+# Building against the environment's own MLX keeps rebuilds incremental.
+.venv/.tools: pyproject.toml | .venv/.created
+	$(BIN)/pip install --quiet --group build --group $(BACKEND)
+	touch $@
+
+.venv/.built: .venv/.tools CMakeLists.txt $(NATIVE)
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pip install --quiet --no-build-isolation -Cbuild-dir=build/editable -e .
+	touch $@
+
+.venv/.dev: pyproject.toml | .venv/.built
+	PATH="$(CURDIR)/$(BIN):$$PATH" $(BIN)/pip install --quiet --no-build-isolation -Cbuild-dir=build/editable -e '.[dev]'
+	touch $@

@@ -1,0 +1,67 @@
+"""What this machine is, and how fast it can go."""
+
+import platform
+import timeit
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from importlib import metadata
+from typing import Any
+
+import mlx.core as mx
+import numpy as np
+
+import mlx_moe
+from mlx_moe import _ext
+from mlx_moe._bench.timing import seconds_per_call
+
+
+def describe() -> dict[str, Any]:
+    info = mx.device_info(mx.default_device())
+    return {
+        "chip": info.get("device_name") or platform.machine(),
+        "architecture": info.get("architecture"),
+        "os": platform.platform(),
+        "python": platform.python_version(),
+        "mlx": mx.__version__,
+        "mlx_moe": next((d.version for d in metadata.distributions(name="mlx-moe-kernels")), None),
+        "engines": mlx_moe.engines(),
+        "instruction_sets": _ext.instruction_sets(),
+    }
+
+
+@dataclass(frozen=True)
+class Limits:
+    bytes_per_second: float  # Of a large copy, counting what is read and what is written.
+    operations_per_second: float  # Of a large dense product.
+
+    def floor(self, moved_bytes: float, operations: float = 0) -> float:
+        return max(moved_bytes / self.bytes_per_second, operations / self.operations_per_second)
+
+
+def measure_limits(device: mx.DeviceType) -> Limits:
+    if device == mx.cpu:
+        return _cpu_limits()
+    size = 4096
+    with mx.stream(device):
+        values = mx.random.normal((2**26,))
+        matrix = mx.random.normal((size, size), mx.bfloat16)
+        mx.eval(values, matrix)
+        seconds = seconds_per_call(
+            {
+                "copy": lambda count: [-values for _ in range(count)],
+                "product": lambda count: [matrix @ matrix.T for _ in range(count)],
+            },
+            longest=8,
+        )
+    return Limits(2 * values.nbytes / seconds["copy"], 2 * size**3 / seconds["product"])
+
+
+def _cpu_limits() -> Limits:
+    """Through NumPy, since MLX's own operations use one core."""
+    threads, size = _ext.thread_count(), 1024
+    source, target = np.ones((2, threads, 2**27 // threads), np.uint8)
+    matrix = np.ones((size, size), np.float32)
+    with ThreadPoolExecutor(threads) as pool:
+        copies = timeit.repeat(lambda: list(pool.map(np.copyto, target, source)), number=1)
+    products = timeit.repeat(lambda: matrix @ matrix.copy(), number=1)
+    return Limits(2 * source.nbytes / min(copies), 2 * size**3 / min(products))
