@@ -89,7 +89,6 @@ MOE_FUNC unsigned long swizzled_rows(uint address) {
 #define MOE_SUMS_64(i) MOE_SUMS_32(i), MOE_SUMS_32(i + 32)
 #define MOE_SUMS_80(i) MOE_SUMS_64(i), MOE_SUMS_16(i + 64)
 #define MOE_SUMS_96(i) MOE_SUMS_64(i), MOE_SUMS_32(i + 64)
-#define MOE_SUMS_128(i) MOE_SUMS_64(i), MOE_SUMS_64(i + 64)
 #define MOE_LIST_4 "%0,%1,%2,%3"
 #define MOE_LIST_8 MOE_LIST_4 ",%4,%5,%6,%7"
 #define MOE_LIST_16 MOE_LIST_8 ",%8,%9,%10,%11,%12,%13,%14,%15"
@@ -100,8 +99,6 @@ MOE_FUNC unsigned long swizzled_rows(uint address) {
 #define MOE_LIST_64 MOE_LIST_48 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
 #define MOE_LIST_80 MOE_LIST_64 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
 #define MOE_LIST_96 MOE_LIST_80 ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
-#define MOE_LIST_112 MOE_LIST_96 ",%96,%97,%98,%99,%100,%101,%102,%103,%104,%105,%106,%107,%108,%109,%110,%111"
-#define MOE_LIST_128 MOE_LIST_112 ",%112,%113,%114,%115,%116,%117,%118,%119,%120,%121,%122,%123,%124,%125,%126,%127"
 #define MOE_WGMMA_OF(type, rows, count, operands)                                          \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #rows "k16.f32." type "." type          \
                " {" MOE_LIST_##count "}, " operands ", 1, 1, 1, 0;"                        \
@@ -115,7 +112,7 @@ MOE_FUNC unsigned long swizzled_rows(uint address) {
 // Adds the product of 64 weight lines, in a warpgroup's registers, and `Rows` rows of x, 16 deep.
 template <typename X, int Rows>
 MOE_FUNC void multiply(float (&sums)[Rows / 2], const uint (&weights)[4], unsigned long x) {
-  static_assert(Rows == 8 || Rows == 256 || (Rows <= 192 && Rows % (Rows <= 96 ? 16 : 32) == 0));
+  static_assert(Rows == 8 || (Rows <= 192 && Rows % (Rows <= 96 ? 16 : 32) == 0));
   MOE_WGMMA(8, 4, "{%4,%5,%6,%7}, %8");
   MOE_WGMMA(16, 8, "{%8,%9,%10,%11}, %12");
   MOE_WGMMA(32, 16, "{%16,%17,%18,%19}, %20");
@@ -126,7 +123,6 @@ MOE_FUNC void multiply(float (&sums)[Rows / 2], const uint (&weights)[4], unsign
   MOE_WGMMA(128, 64, "{%64,%65,%66,%67}, %68");
   MOE_WGMMA(160, 80, "{%80,%81,%82,%83}, %84");
   MOE_WGMMA(192, 96, "{%96,%97,%98,%99}, %100");
-  MOE_WGMMA(256, 128, "{%128,%129,%130,%131}, %132");
 }
 
 }  // namespace moe::hopper

@@ -20,7 +20,7 @@ struct WgmmaEngine {
   static constexpr int kSwizzleBytes = 1024;
   // The tallest tiles have a multiprocessor to themselves, and their sums need most of it.
   static constexpr bool kTradesRegisters = Copiers == 128 && Rows > 128;
-  static constexpr int kCopierRegisters = Lines == 128 ? 104 : 80;
+  static constexpr int kCopierRegisters = 104;
   static constexpr int kMultiplierRegisters =
       (65536 / kThreads / 8 * 8 * kThreads - kCopierRegisters * Copiers) / kMultipliers / 8 * 8;
   static_assert(MostDepth % 64 == 0 && Lines % 64 == 0, "whole swizzled rows and warpgroups");
@@ -44,7 +44,7 @@ struct WgmmaEngine {
   template <int Count, bool IsCopier, typename P>
   MOE_FUNC static void run_shortest(const Tile<P>& tile, uchar* memory) {
     if constexpr (Count < Rows) {
-      constexpr int kNext = Count < 16 ? 16 : Count < 96 && Rows <= 96 ? Count + 16 : Count < 192 ? Count + 32 : 256;
+      constexpr int kNext = Count + (Count < 16 ? 8 : Rows <= 96 ? 16 : 32);
       if (tile.rows > Count) return run_shortest<kNext, IsCopier>(tile, memory);
     }
     if constexpr (IsCopier) {

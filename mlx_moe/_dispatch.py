@@ -44,41 +44,31 @@ class Op:
 
 
 def with_gradient(
-    forward: Callable[..., Any],
-    backward: Callable[..., MaybeArrays],
-    inputs: MaybeArrays,
-    stream: Stream,
+    outputs: Any, backward: Callable[..., MaybeArrays], inputs: MaybeArrays, stream: Stream
 ) -> Any:
-    """Calls `forward(*inputs)` as one differentiable function.
+    """Gives an op's output, or its list of outputs, one gradient with respect to `inputs`.
 
     `backward(cotangent, output, *inputs)` returns a gradient for each input, or None for one that
     has none. It runs on the engine and stream of this call. Absent inputs are passed as None.
     """
     paths, stream = _engines.resolve(stream)
-    present = [index for index, array in enumerate(inputs) if array is not None]
+    is_single = isinstance(outputs, mx.array)
+    is_present = [array is not None for array in inputs]
 
-    def in_place(function: Callable[..., Any], arrays: Sequence[mx.array], *first: Any) -> Any:
-        given = dict(zip(present, arrays, strict=True))
+    def vjp(primals: list[mx.array], *given: list[mx.array]) -> list[mx.array]:
+        remaining = iter(primals)
+        arrays = [next(remaining) if present else None for present in is_present]
         with _engines.using(paths), _engines.on_stream(stream):
-            return function(*first, *(given.get(index) for index in range(len(inputs))))
+            gradients = backward(*(part[0] if is_single else part for part in given), *arrays)
+            return [
+                mx.zeros_like(array)
+                if own is None
+                else own.reshape(array.shape).astype(array.dtype)
+                for array, own in zip(arrays, gradients, strict=True)
+                if array is not None
+            ]
 
-    @mx.custom_function
-    def function(*arrays: mx.array) -> Any:
-        return in_place(forward, arrays)
-
-    def vjp(primals: Any, cotangent: Any, output: Any) -> list[mx.array]:
-        arrays = [primals] if isinstance(primals, mx.array) else primals
-        gradients = in_place(backward, arrays, cotangent, output)
-        return [
-            mx.zeros_like(array)
-            if gradients[index] is None
-            else gradients[index].reshape(array.shape).astype(array.dtype)
-            for index, array in zip(present, arrays, strict=True)
-        ]
-
-    function.vjp(vjp)
-    # Ids are often computed from something that has a gradient, and must not pass one back.
-    arrays = [array for array in inputs if array is not None]
-    return function(
-        *(a if mx.issubdtype(a.dtype, mx.floating) else mx.stop_gradient(a) for a in arrays)
-    )
+    with _engines.on_stream(stream):
+        arrays = [array for array in inputs if array is not None]
+        results = _ext.with_gradient(arrays, [outputs] if is_single else outputs, vjp)
+    return results[0] if is_single else results

@@ -38,8 +38,8 @@ def engine(request):
 
 @pytest.fixture
 def tile(request, engine):
-    """Call it with the problem's type and format, for a block in which that tile is forced."""
-    return lambda *problem, **more: engine.forced(request.param, *problem, **more)
+    """Call it with the problem's type and layout, for a block in which that tile is forced."""
+    return targets.Rung(engine, request.param)
 
 
 @pytest.fixture(autouse=True)

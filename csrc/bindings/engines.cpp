@@ -1,6 +1,8 @@
 #include "csrc/bindings/bindings.h"
+#include "csrc/cpu/parallel.h"
 #include "csrc/cpu/product.h"
 #include "csrc/launch/cuda_source.h"
+#include "csrc/primitives/gradient.h"
 #include "mlx/backend/metal/metal.h"
 
 namespace moe {
@@ -64,10 +66,10 @@ void bind_plans(nb::module_& module) {
       .def_ro("counts_first", &Plan::counts_first);
   module.def(
       "candidate_tiles",
-      [](EngineKind engine, mx::Dtype type, int bits, bool transpose) {
-        return candidate_tiles(problem_for(engine, type, bits, transpose));
+      [](EngineKind engine, mx::Dtype type, bool transpose) {
+        return candidate_tiles(problem_for(engine, type, transpose));
       },
-      "engine"_a, "dtype"_a, "bits"_a, "transpose"_a);
+      "engine"_a, "dtype"_a, "transpose"_a);
 }
 
 void bind_launches(nb::module_& module) {
@@ -140,11 +142,29 @@ void bind_engines(nb::module_& module) {
   bind_launches(module);
 
   module.def("instruction_sets", &cpu::instruction_sets);
+  module.def("thread_count", &cpu::thread_count);
   module.def("is_nax_available", &mx::metal::is_nax_available);
   module.def(
       "is_on_gpu",
       [](mx::StreamOrDevice stream) { return mx::to_stream(stream).device == mx::Device::gpu; },
       "stream"_a.none());
+  module.def(
+      "with_gradient",
+      [](const Arrays& inputs, const Arrays& outputs, nb::callable backward) {
+        // Whichever thread evaluates the graph may be the one to drop it.
+        const std::shared_ptr<nb::callable> held(new nb::callable(backward), [](nb::callable* own) {
+          if (!nb::is_alive()) return;
+          const nb::gil_scoped_acquire lock;
+          delete own;
+        });
+        const auto call = [held](const Arrays& primals, const Arrays& cotangents,
+                                 const Arrays& results) {
+          const nb::gil_scoped_acquire lock;
+          return nb::cast<Arrays>((*held)(primals, cotangents, results));
+        };
+        return with_gradient(inputs, outputs, call, mx::default_stream(mx::default_device()));
+      },
+      "inputs"_a, "outputs"_a, "backward"_a);
   module.def("is_traced", [](const mx::array& array) { return array.is_tracer(); });
 }
 

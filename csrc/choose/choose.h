@@ -14,8 +14,7 @@ struct Problem {
   int64_t slots;
   int experts;
   int slots_per_token;  // A token's slots have different experts, so one token shares no weights.
-  int columns;          // Of the narrowest product.
-  int bits;             // Of the widest format.
+  int inner;            // The shortest K of the op's products.
   bool is_float32;
   bool lines_are_columns;
   bool allows_tf32;

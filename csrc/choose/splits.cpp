@@ -20,9 +20,8 @@ int choose_sort_chunk(int slots, int experts, bool counts_first) {
 Split choose_split(const ProductParams& p, const Format& format, bool lines_are_columns,
                    int64_t groups) {
   // More SIMD groups hide more latency, until the launch fills any GPU without them.
-  int most = groups >= 2048 ? kMostMatvecSimds / 2 : kMostMatvecSimds;
+  const int most = groups >= 512 ? kMostMatvecSimds / 2 : kMostMatvecSimds;
   if (!lines_are_columns) return {1, most};
-  if (const char* e = getenv("MOST")) most = atoi(e);
 
   const int run = format.bits == 8 || format.group == 16 ? 16 : 32;
   const int steps = std::max(1, (p.inner + kLanesPerLine * run - 1) / (kLanesPerLine * run));

@@ -24,13 +24,15 @@ std::vector<Rung> ladder(const Problem& problem) {
 
   if (problem.engine == EngineKind::cuda && problem.has_wgmma && problem.lines_are_columns &&
       !problem.is_float32) {
-    const int depth = problem.bits > 4 ? 128 : 256;
-    return {{0.3, kDirect},
-            {5, {Loop::wgmma, 8, 64, depth, 4}},
-            {11, {Loop::wgmma, 16, 64, depth, 3}},
-            {24, {Loop::wgmma, 32, 128, 128, 2}},
-            {56, {Loop::wgmma, 64, 128, 64, 2}},
-            {kAny, {Loop::wgmma, 128, 128, 64, 2}}};
+    rungs = {{0.3, kDirect},
+             {2.5, {Loop::wgmma, 8, 64, 256, 5}},
+             {10, {Loop::wgmma, 16, 64, 256, 4}},
+             {20, {Loop::wgmma, 32, 128, 256, 2}},
+             {80, {Loop::wgmma, 96, 128, 256, 2}},
+             {kAny, {Loop::wgmma, 192, 128, 256, 1, 128}}};
+    // The tallest tile runs alone, so nothing hides its start and end, and it needs a long K.
+    if (problem.inner < 1536) rungs[4].up_to = kAny;
+    return rungs;
   }
 
   if (problem.lines_are_columns) rungs = {{0.15, kDirect}, {3.99, kVector}};

@@ -63,7 +63,7 @@ Arrays unpermute_gradient(Builder& builder, const mx::array& rows, const mx::arr
                           const mx::array& weights, const mx::array& cotangent);
 
 // What the chooser needs to know about this machine, with sizes left at zero.
-Problem problem_for(EngineKind engine, mx::Dtype type, int bits, bool lines_are_columns);
+Problem problem_for(EngineKind engine, mx::Dtype type, bool lines_are_columns);
 
 // Sets the builder's plan, and sorts the slots if the plan has tiles.
 std::optional<Table> plan_and_sort(Builder& builder, const char* op, const SlotArrays& slots,

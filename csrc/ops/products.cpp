@@ -69,10 +69,9 @@ std::optional<Table> plan_and_sort(Builder& builder, const char* op, const SlotA
   return sort_slots(builder, slots, options);
 }
 
-Problem problem_for(EngineKind engine, mx::Dtype type, int bits, bool lines_are_columns) {
+Problem problem_for(EngineKind engine, mx::Dtype type, bool lines_are_columns) {
   return {.engine = engine,
           .slots_per_token = 1,
-          .bits = bits,
           .is_float32 = type == mx::float32,
           .lines_are_columns = lines_are_columns,
           .allows_tf32 = mx::env::enable_tf32(),
@@ -133,8 +132,8 @@ Arrays gather_qmm(Builder& builder, const mx::array& x, const Weights& weights,
       .source_ids =
           needs_sources ? broadcast_ids(lhs_indices, x_batch, shape, builder) : std::nullopt,
       .layout = {matrix.experts, source_axes}};
-  Problem problem = problem_for(builder.engine.kind, type, matrix.format.bits, transpose);
-  problem.columns = columns;
+  Problem problem = problem_for(builder.engine.kind, type, transpose);
+  problem.inner = inner;
   problem.slots_per_token = slots.params().ids_per_source;
   const auto table = plan_and_sort(builder, op, slots, problem);
   const mx::array y = multiply(builder, slots, table, in_whole_runs(matrix, s), nullptr,
@@ -209,9 +208,8 @@ Arrays expert_mlp(Builder& builder, const mx::array& x, const mx::array& ids,
                    .ids = readable_ids(ids, builder),
                    .expert_map = narrowed_ids(expert_map, builder),
                    .layout = {up.experts, 1}};
-  const int bits = std::max({up.format.bits, down.format.bits, gate ? gate->format.bits : 0});
-  Problem problem = problem_for(builder.engine.kind, x.dtype(), bits, true);
-  problem.columns = std::min(up.lines * (gate ? 2 : 1), down.lines);
+  Problem problem = problem_for(builder.engine.kind, x.dtype(), true);
+  problem.inner = std::min(up.length, down.length);
   problem.slots_per_token = ids.shape(-1);
   const auto table = plan_and_sort(builder, op, slots, problem);
 

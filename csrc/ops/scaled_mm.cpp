@@ -82,8 +82,8 @@ Arrays scaled_mm(Builder& builder, const mx::array& a, const MaybeArray& a_scale
   const SlotArrays slots{.x = dense(x, Alignment::vector, builder),
                          .ids = readable_ids(ids, builder),
                          .layout = {matrix.experts, 1}};
-  Problem problem = problem_for(builder.engine.kind, x.dtype(), 8, true);
-  problem.columns = matrix.lines;
+  Problem problem = problem_for(builder.engine.kind, x.dtype(), true);
+  problem.inner = matrix.length;
   const auto table = plan_and_sort(builder, op, slots, problem);
   return {multiply(builder, slots, table, in_whole_runs(matrix, s), nullptr, row_scales,
                    {.out_type = type})};

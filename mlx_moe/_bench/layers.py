@@ -133,6 +133,9 @@ class Workload:
         mx.eval([ids.sum() for ids in self.routings])
         mx.clear_cache()
 
+    def next_ids(self) -> mx.array:
+        return next(self._turns)
+
     def first(self, call: LayerCall) -> mx.array:
         return call(self.x, self.routings[0], self.weights)
 
@@ -140,9 +143,9 @@ class Workload:
         """Each call takes the last one's output, added to x as a residual would be."""
 
         def calls(count: int) -> mx.array:
-            y = call(self.x, next(self._turns), self.weights)
+            y = call(self.x, self.next_ids(), self.weights)
             for _ in range(count - 1):
-                y = call(self.x + y, next(self._turns), self.weights)
+                y = call(self.x + y, self.next_ids(), self.weights)
             return y
 
         return calls

@@ -19,7 +19,9 @@ def _once(chain: Chain, calls: int) -> float:
     return (time.perf_counter() - start) / calls
 
 
-def seconds_per_call(chains: Mapping[str, Chain], budget: float = 0.2) -> dict[str, float]:
+def seconds_per_call(
+    chains: Mapping[str, Chain], budget: float = 0.2, longest: int = LONGEST_CHAIN
+) -> dict[str, float]:
     """Each rival's median, out of about `budget` seconds. A slower one is timed just once."""
     lengths, rounds, times = {}, {}, dict[str, list[float]]()
     for name, chain in chains.items():
@@ -27,7 +29,7 @@ def seconds_per_call(chains: Mapping[str, Chain], budget: float = 0.2) -> dict[s
         estimate = _once(chain, 1)
         if estimate < 5 or mx.default_device() == mx.gpu:
             estimate = _once(chain, 1)
-        lengths[name] = max(1, min(LONGEST_CHAIN, int(budget / 8 / estimate)))
+        lengths[name] = max(1, min(longest, int(budget / 8 / estimate)))
         rounds[name] = min(15, int(budget / (lengths[name] * estimate)))
         times[name] = [] if rounds[name] > 1 else [estimate]
         if lengths[name] > 1:

@@ -82,7 +82,7 @@ def expert_mlp(
         *(activation.fields, expert_map, dtype, fp8_activations),
     )
     y = _layer(stream, *arguments)[0]
-    return _differentiable(arguments, stream) if _ext.is_traced(y) else y
+    return _differentiable(y, arguments, stream) if _ext.is_traced(y) else y
 
 
 def _fields(name: str, weights: ExpertWeights) -> Fields:
@@ -93,7 +93,7 @@ def _fields(name: str, weights: ExpertWeights) -> Fields:
     return weights.fields()
 
 
-def _differentiable(arguments: Arguments, stream: Stream) -> mx.array:
+def _differentiable(y: mx.array, arguments: Arguments, stream: Stream) -> mx.array:
     """The gradient is that of the same layer made of separate products."""
     # Each argument as a tuple, so that the arrays among them can be taken out and put back.
     parts = [part if isinstance(part, tuple) else (part,) for part in arguments]
@@ -121,7 +121,5 @@ def _differentiable(arguments: Arguments, stream: Stream) -> mx.array:
         by_input = dict(zip(floats, gradients, strict=True))
         return [by_input.get(i) for i in range(len(arrays))]
 
-    result: mx.array = with_gradient(
-        lambda *arrays: _layer(None, *rebuilt(arrays))[0], backward, inputs, stream
-    )
+    result: mx.array = with_gradient(y, backward, inputs, stream)
     return result

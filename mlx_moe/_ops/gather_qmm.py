@@ -74,7 +74,7 @@ def multiply(
         )
 
     result: mx.array = with_gradient(
-        lambda *inputs: _product(None, *split(*inputs))[0],
+        y,
         lambda cotangent, _, *inputs: _gradients(cotangent, *split(*inputs)),
         (x, *fields[:3], fields[7], left, right),
         stream,

@@ -75,7 +75,7 @@ def permute(
         return _sum(None, cotangent.reshape(table.size, -1), table, inverse, None)[0], None, None
 
     result: mx.array = with_gradient(
-        lambda x, table, _: _copy(None, x, table, sources)[0],
+        rows,
         backward,
         (x, table, routing.slot_to_row),
         stream,
@@ -101,7 +101,7 @@ def unpermute(
     if not _ext.is_traced(y):
         return y
     result: mx.array = with_gradient(
-        lambda *inputs: _sum(None, *inputs[:4])[0],
+        y,
         _unpermute_gradients,
         (*inputs, routing.row_to_token),
         stream,

@@ -74,12 +74,9 @@ def route(
     """
     options = _options(*map(str, (score, rank, ties, group_ties, group_rating, losing_groups)))
 
-    def forward(logits: mx.array, bias: Any, expert_scale: Any, stream: Stream = None) -> Any:
-        return _route(
-            stream, logits, top_k, bias, groups, top_groups, normalize, scale, expert_scale, options
-        )
-
-    ids, weights = forward(logits, bias, expert_scale, stream)
+    ids, weights = _route(
+        stream, logits, top_k, bias, groups, top_groups, normalize, scale, expert_scale, options
+    )
     if not _ext.is_traced(weights):
         return ids, weights
 
@@ -96,5 +93,5 @@ def route(
         gradients = mx.vjp(weigh, primals, [cotangents[1]])[1]
         return gradients[0], None, gradients[-1]
 
-    ids, weights = with_gradient(forward, backward, (logits, bias, expert_scale), stream)
+    ids, weights = with_gradient([ids, weights], backward, (logits, bias, expert_scale), stream)
     return mx.stop_gradient(ids, stream=stream), weights

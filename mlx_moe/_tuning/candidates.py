@@ -23,7 +23,7 @@ def candidates(chain: Chain, dtype: mx.Dtype, bits: int) -> dict[str, Chain]:
     for path in chain:
         if path.name in ("cpu", "stock"):
             continue
-        tiles = _ext.candidate_tiles(_ext.EngineKind[path.name], dtype, bits, True)
+        tiles = _ext.candidate_tiles(_ext.EngineKind[path.name], dtype, True)
         for tile in tiles:
             # Engines share the tiles for few tokens.
             if any(name.endswith(f"/{tile}") for name in found):

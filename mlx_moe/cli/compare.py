@@ -3,7 +3,6 @@
 import argparse
 import json
 import os
-import platform
 import sys
 from dataclasses import asdict, dataclass
 from typing import Any
@@ -87,8 +86,9 @@ def _table(report: dict[str, Any], results: list[Result]) -> str:
         f"tokens  engine       error  vs {results[0].engine:<9} time, ms  speed-up  of limit",
     ]
     lines += [
-        f"{r.tokens:>6}  {r.engine:<10} {r.error:>7.2%}  {r.difference:>12.2%} {r.seconds * 1e3:>8.3f}"
-        f"  {r.speedup:>7.1f}x  {r.share_of_limit:>8.0%}{'' if r.is_right else '  WRONG'}"
+        f"{r.tokens:>6}  {r.engine:<10} {r.error:>7.2%}  {r.difference:>12.2%}"
+        f" {r.seconds * 1e3:>8.3f}  {r.speedup:>7.1f}x  {r.share_of_limit:>8.0%}"
+        f"{'' if r.is_right else '  WRONG'}"
         for r in results
     ]
     lines += [
@@ -133,7 +133,10 @@ def main(argv: list[str]) -> int:
 
     report = {"machine": describe(), "model": options.model}
     if options.json:
-        rows = [{k: v if isinstance(v, str) or np.isfinite(v) else None for k, v in asdict(r).items()} for r in results]
+        rows = [
+            {k: v if isinstance(v, str) or np.isfinite(v) else None for k, v in asdict(r).items()}
+            for r in results
+        ]
         print(json.dumps(report | {"results": rows}, indent=2))
     else:
         print(_table(report, results))

@@ -26,7 +26,7 @@ def small(rng, tokens=3, **options):
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 def test_every_tile_and_type(engine, tile, rng, dtype):
     layer = problems.layer(rng, 5, 320, 192, (AFFINE4, AFFINE4, AFFINE8), dtype, bias=True)
-    with tile(dtype, 8):
+    with tile(dtype):
         check_layer(engine, *problems.routed(rng, 97, 3, 5, 320, dtype), **layer)
 
 
@@ -141,3 +141,12 @@ def test_int8_activations_cost_about_a_hundredth(rng, tokens):
             y = mlx_moe.expert_mlp(x, ids % 5, weights, **layer, dtype=mx.float32)
         errors[name] = rms(np.array(y) - expected) / rms(expected)
     assert errors["cpu"] < 0.006 and errors["cpu"] < errors["cpu:int8"] < 0.03
+
+
+def test_every_height_of_a_short_tile(engine, tile, rng):
+    """Engines pick a shorter loop for an expert's last rows, so each step in height gets one."""
+    counts = [1, 2, 3, 8, 9, 16, 17, 33, 49, 65, 81, 97, 129, 161, 192, 193]
+    ids = evaluated(rng.permutation(np.repeat(np.arange(len(counts)), counts))[:, None])
+    layer = problems.layer(rng, len(counts), 576, 64)
+    with tile():
+        check_layer(engine, problems.normal(rng, ids.size, 576), ids, None, **layer)

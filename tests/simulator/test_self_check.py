@@ -176,12 +176,12 @@ def passes_its_check(mac, engine, tile, counts_first, build):
     return mac.entries != []
 
 
-def every_tile(dtype, bits, transpose=True):
+def every_tile(dtype, transpose=True):
     """Each tile once, since the engines share those that use no matrix instruction."""
     return {
         repr(tile): (engine, tile)
         for engine in ("nax", "simdgroup")
-        for tile in targets.tiles(engine, dtype, bits, transpose)
+        for tile in targets.tiles(engine, dtype, transpose)
     }.values()
 
 
@@ -190,7 +190,7 @@ def every_tile(dtype, bits, transpose=True):
 def test_right_layers_pass_their_check(mac, rng, format):
     """Every format meets every tile. Types and activations take turns, so all pairs meet too."""
     start = FORMATS.index(format)
-    for turn, (engine, tile) in enumerate(every_tile(mx.bfloat16, format.bits), start):
+    for turn, (engine, tile) in enumerate(every_tile(mx.bfloat16), start):
         dtype, kind = DTYPES[turn % 3], KINDS[1:][(turn + start // 3) % len(KINDS[1:])]
         layer = problems.layer(rng, 4, 128, 128, (format,) * 3, dtype, bias=turn % 2 == 0)
         inputs = problems.routed(rng, 5, 2, 4, 128, dtype)
@@ -202,7 +202,7 @@ def test_right_layers_pass_their_check(mac, rng, format):
 @pytest.mark.parametrize("format", DECODERS, ids=str)
 @pytest.mark.parametrize("transpose", [True, False])
 def test_right_products_pass_their_check(mac, rng, format, transpose):
-    tiles = every_tile(mx.bfloat16, format.bits, transpose)
+    tiles = every_tile(mx.bfloat16, transpose)
     for turn, (engine, tile) in enumerate(tiles, DECODERS.index(format)):
         dtype = DTYPES[turn % 3]
         arrays, options = problems.quantized(problems.weights(rng, (4, 128, 128), format, dtype))

@@ -22,10 +22,10 @@ def kind_of(name):
     return name.removeprefix("sim:").partition(":")[0]
 
 
-def tiles(name, dtype=mx.bfloat16, bits=4, transpose=True):
+def tiles(name, dtype=mx.bfloat16, transpose=True):
     if kind_of(name) in ("cpu", "stock"):
         return [None]
-    return _ext.candidate_tiles(_ext.EngineKind[kind_of(name)], dtype, bits, transpose)
+    return _ext.candidate_tiles(_ext.EngineKind[kind_of(name)], dtype, transpose)
 
 
 def most_tiles(name):
@@ -53,13 +53,9 @@ class Target:
     def stream(self):
         return mx.gpu if self.on_gpu else mx.cpu
 
-    def forced(self, rung, dtype=mx.bfloat16, bits=4, transpose=True, counts_first=False):
-        ladder = tiles(self.name, dtype, bits, transpose)
-        if rung >= len(ladder):
-            pytest.skip(f"{self.name} has only {len(ladder)} tiles for this type and layout")
-        if ladder[rung] is None:
-            return nullcontext()
-        return _engines.planned(_ext.Plan(ladder[rung], counts_first))
+    @property
+    def has_tiles(self):
+        return self.kind not in ("cpu", "stock")
 
     def needs_memory(self, gigabytes):
         info = mx.device_info(mx.gpu) if self.on_gpu else {}
@@ -70,6 +66,23 @@ class Target:
             pytest.skip(
                 f"needs {gigabytes} GiB, and this machine has {available / 2**30:.0f} to spare"
             )
+
+
+@dataclass
+class Rung:
+    """One of an engine's tiles, by its place among those for a type and layout."""
+
+    target: Target
+    rung: int
+
+    def exists(self, dtype=mx.bfloat16, transpose=True):
+        return self.rung < len(tiles(self.target.name, dtype, transpose))
+
+    def __call__(self, dtype=mx.bfloat16, transpose=True, counts_first=False):
+        if not self.exists(dtype, transpose):
+            pytest.skip("this engine has fewer tiles for this type and layout")
+        tile = tiles(self.target.name, dtype, transpose)[self.rung]
+        return nullcontext() if tile is None else _engines.planned(_ext.Plan(tile, counts_first))
 
 
 @contextmanager

@@ -1,0 +1,63 @@
+"""Checks, tables and the chart."""
+
+from pathlib import Path
+from typing import Any
+
+import mlx.core as mx
+
+from mlx_moe._bench.layers import relative_error
+
+Row = dict[str, Any]
+
+# Two bfloat16 results differ by about 1%, or 3% if MLX summed one of them in bfloat16 on a CPU.
+MOST_DIFFERENCE = 0.06
+
+
+def check(what: object, got: mx.array, expected: mx.array) -> None:
+    difference = relative_error(got, expected)
+    if not difference < MOST_DIFFERENCE:
+        raise SystemExit(f"{what}: the results differ by {difference:.1%}")
+
+
+def microseconds(seconds: float | None) -> float | None:
+    return None if seconds is None else round(seconds * 1e6, 1)
+
+
+def ratio(top: float | None, bottom: float | None) -> float | None:
+    return None if top is None or not bottom else round(top / bottom, 2)
+
+
+def print_row(row: Row, previous: Row | None) -> None:
+    """A row of a Markdown table, under a new heading if its columns are new."""
+    if previous is None or row.keys() != previous.keys():
+        print(f"\n| {' | '.join(row)} |\n{'|---' * len(row)}|")
+    cells = ("" if value is None else str(value) for value in row.values())
+    print(f"| {' | '.join(cells)} |", flush=True)
+
+
+def draw_chart(rows: list[Row], chip: str, path: Path) -> None:
+    from matplotlib.figure import Figure
+
+    peers = {"vs stock": "stock MLX", "vs torch": "PyTorch's unquantized grouped products"}
+    peers = {key: name for key, name in peers.items() if any(row[key] for row in rows)}
+    if not peers:
+        return
+    figure = Figure(figsize=(5.5 * len(peers), 3.8), layout="constrained")
+    for axes, (key, peer) in zip(
+        figure.subplots(1, len(peers), squeeze=False)[0], peers.items(), strict=True
+    ):
+        for model in dict.fromkeys(row["model"] for row in rows):
+            own = [
+                r
+                for r in rows
+                if (r["model"], r["routing"]) == (model, rows[0]["routing"]) and r[key]
+            ]
+            axes.plot([r["tokens"] for r in own], [r[key] for r in own], marker=".", label=model)
+        axes.axhline(1, color="grey", linewidth=0.8)
+        axes.set(xscale="log", xlabel="tokens", ylabel="speed-up", title=f"Against {peer}")
+        axes.set_yscale("log" if key == "vs stock" else "linear")
+        axes.xaxis.set_major_formatter("{x:g}")
+        axes.yaxis.set_major_formatter("{x:g}x")
+    figure.axes[0].legend(fontsize="small")
+    figure.suptitle(f"One expert layer on {chip}")
+    figure.savefig(path, metadata={"Date": None})

@@ -1,0 +1,62 @@
+"""Every pair of format, type, activation and tile."""
+
+import itertools
+
+import pytest
+from support import problems
+from support.accuracy import check_layer, check_product
+from support.problems import DTYPES, FORMATS
+
+from mlx_moe import Activation
+
+pytestmark = pytest.mark.long
+
+ACTIVATIONS = [
+    Activation("swiglu"),
+    Activation("swiglu_oai"),
+    Activation("swiglu_capped", limit=1.0),
+    Activation("geglu"),
+    Activation("situ", linear_beta=2.0),
+    Activation("relu2"),
+]
+
+
+def paired(format, rung):
+    """The types and activations that one format meets on one tile.
+
+    Across the tiles, which number three or more for a shader, a format meets them all. Across the
+    formats, so does each tile, and each type meets each activation.
+    """
+    place = FORMATS.index(format)
+    turns = range(len(ACTIVATIONS)) if rung is None else (2 * rung, 2 * rung + 1)
+    return [(DTYPES[(place // 6 + turn) % 3], ACTIVATIONS[(place + turn) % 6]) for turn in turns]
+
+
+def test_the_sweep_has_every_pair():
+    rungs = range(3)
+    cases = [(f, r, *pair) for f in FORMATS for r in rungs for pair in paired(f, r)]
+    factors = (FORMATS, rungs, DTYPES, ACTIVATIONS)
+    for a, b in itertools.combinations(range(4), 2):
+        met = {(str(case[a]), str(case[b])) for case in cases}
+        assert len(met) == len(factors[a]) * len(factors[b])
+
+
+@pytest.mark.parametrize("format", FORMATS, ids=str)
+def test_layer(engine, tile, rng, format):
+    length = 256 + format.group
+    for dtype, activation in paired(format, tile.rung if engine.has_tiles else None):
+        if not tile.exists(dtype):
+            continue
+        layer = problems.layer(rng, 3, length, length, (format,) * 3, dtype, bias=True)
+        with tile(dtype):
+            inputs = problems.routed(rng, 75, 2, 3, length, dtype)
+            check_layer(engine, *inputs, **layer, activation=activation)
+
+
+@pytest.mark.parametrize("format", FORMATS, ids=str)
+def test_untransposed_product(engine, tile, rng, format):
+    dtype = DTYPES[(FORMATS.index(format) + tile.rung) % 3]
+    made = problems.weights(rng, (3, 75, 128 + format.group), format, dtype)
+    x, ids = problems.normal(rng, 150, 1, 75, dtype=dtype), problems.skewed_ids(rng, 150, 3)
+    with tile(dtype, transpose=False):
+        check_product(engine, x, made, None, ids, transpose=False)
