@@ -13,6 +13,7 @@
 
 #include <optional>
 
+#include "csrc/cpu/pages.h"
 #include "csrc/launch/launch.h"
 #include "mlx/backend/cpu/encoder.h"
 #include "mlx/primitives.h"
@@ -48,6 +49,7 @@ class Node : public mx::Primitive {
           {*kernel_, operands, outputs, op_.dispatch(operands, outputs), stream()});
     }
     allocate(outputs);
+    for (mx::array& out : outputs) cpu::prefer_huge_pages(out.buffer().raw_ptr(), out.nbytes());
     mx::cpu::get_command_encoder(stream()).dispatch(op_.cpu_task(operands, outputs, engine_));
   }
 

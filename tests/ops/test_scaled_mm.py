@@ -42,14 +42,14 @@ def check(engine, arrays, options, dtype=mx.bfloat16):
 
 
 def test_every_granularity_on_every_tile(engine, tile, rng):
-    with tile(bits=8):
+    with tile():
         for lines in (1, 2, 4, 16, 32, 128):
             check(engine, *operands(rng, 19, 133, 272, (1, 128), (lines, 128)))
         check(engine, *operands(rng, 150, 70, 256, (1, 128), (3, 128), experts=3))
 
 
 def test_row_and_column_scales_on_every_tile(engine, tile, rng):
-    with tile(bits=8):
+    with tile():
         check(engine, *operands(rng, 139, 133, 144, (1, 144), (1, 144)))
         check(engine, *operands(rng, 50, 70, 144, (1, 144), (1, 144), experts=3))
 
@@ -111,7 +111,7 @@ def test_nan_stays_in_its_row_or_column(engine, tile, rng):
     options["indices"] = evaluated(mx.array([0, 2, -1] * 7))
     a[0, 143], a_scales[2], b[2, 5, 0], b_scales[1] = 0x7F, mx.nan, 0xFF, mx.nan
     arrays = amid(a, 0xFF), amid(a_scales, mx.nan), amid(b, 0xFF), amid(b_scales, mx.nan)
-    with tile(bits=8):
+    with tile():
         assert np.isnan(check(engine, arrays, options)).sum() == 33 + 7
 
 
@@ -144,7 +144,7 @@ def test_layer_with_any_count_of_experts(engine, rng, experts):
 def test_layer_on_every_tile(engine, tile, rng):
     made, inputs = fp8_layer(rng, 3, 272, 144), routed(rng, 30, 2, 3, 272)
     shuffled = {name: replace(w, scales=preshuffle_scales(w.scales)) for name, w in made.items()}
-    with tile(bits=8):
+    with tile():
         plain = check_layer(engine, *inputs, **made)
         np.testing.assert_array_equal(check_layer(engine, *inputs, **shuffled), plain)
 

@@ -1,0 +1,353 @@
+import enum
+from collections.abc import Callable, Sequence
+
+import mlx.core
+
+class EngineKind(enum.Enum):
+    stock = 0
+
+    cpu = 1
+
+    cuda = 2
+
+    simdgroup = 3
+
+    nax = 4
+
+class Loop(enum.Enum):
+    direct = 0
+
+    vector = 1
+
+    simdgroup = 2
+
+    nax = 3
+
+    mma = 4
+
+    wgmma = 5
+
+class Tile:
+    def __init__(
+        self,
+        loop: Loop = Loop.direct,
+        rows: int = 0,
+        lines: int = 0,
+        depth: int = 0,
+        resident: int = 0,
+        copiers: int = 0,
+    ) -> None: ...
+    @property
+    def loop(self) -> Loop: ...
+    @property
+    def rows(self) -> int: ...
+    @property
+    def lines(self) -> int: ...
+    @property
+    def depth(self) -> int: ...
+    @property
+    def resident(self) -> int: ...
+    @property
+    def copiers(self) -> int: ...
+    def __repr__(self) -> str: ...
+
+class Plan:
+    def __init__(self, tile: Tile, counts_first: bool = False) -> None: ...
+    @property
+    def tile(self) -> Tile: ...
+    @property
+    def counts_first(self) -> bool: ...
+
+def candidate_tiles(engine: EngineKind, dtype: mlx.core.Dtype, transpose: bool) -> list[Tile]: ...
+
+class Engine:
+    def __init__(
+        self,
+        kind: EngineKind,
+        instruction_set: int = 0,
+        simulated: bool = False,
+        self_checks: bool = False,
+        plan: Plan | None = None,
+        int8_activations: bool = False,
+    ) -> None: ...
+
+class Kernel:
+    @property
+    def entry(self) -> str: ...
+    @property
+    def name(self) -> str: ...
+    @property
+    def passed_check(self) -> bool: ...
+    @passed_check.setter
+    def passed_check(self, arg: bool, /) -> None: ...
+    def prepare(self) -> None: ...
+    def cuda_source(self, arg: int, /) -> tuple[str, str]: ...
+
+class Unchecked:
+    @property
+    def plan(self) -> Plan: ...
+    @property
+    def kernels(self) -> list[Kernel]: ...
+
+class Buffer:
+    @property
+    def address(self) -> int: ...
+    @property
+    def nbytes(self) -> int: ...
+    @property
+    def offset(self) -> int: ...
+    @property
+    def is_output(self) -> bool: ...
+
+class Launch:
+    @property
+    def name(self) -> str: ...
+    @property
+    def entry(self) -> str: ...
+    @property
+    def source(self) -> str: ...
+    @property
+    def buffers(self) -> list[Buffer]: ...
+    @property
+    def params(self) -> bytes: ...
+    @property
+    def grid(self) -> tuple: ...
+    @property
+    def threads(self) -> int: ...
+
+def set_source_reader(arg: Callable, /) -> None: ...
+def set_launch_hook(hook: Callable | None) -> None: ...
+def instruction_sets() -> list[str]: ...
+def thread_count() -> int: ...
+def is_nax_available() -> bool: ...
+def is_on_gpu(
+    stream: mlx.core.Stream
+    | mlx.core.ThreadLocalStream
+    | mlx.core.Device
+    | mlx.core.DeviceType
+    | None,
+) -> bool: ...
+def with_gradient(
+    inputs: Sequence[mlx.core.array], outputs: Sequence[mlx.core.array], backward: Callable
+) -> list[mlx.core.array]: ...
+def is_traced(arg: mlx.core.array, /) -> bool: ...
+def cast(
+    engine: Engine,
+    stream: mlx.core.Stream
+    | mlx.core.ThreadLocalStream
+    | mlx.core.Device
+    | mlx.core.DeviceType
+    | None,
+    op: str,
+    x: mlx.core.array,
+    block: tuple[int, int],
+    pos_to_token: mlx.core.array | None,
+    x_scales: mlx.core.array | None,
+    round_scales: bool,
+    swiglu: bool,
+) -> list[mlx.core.array] | Unchecked: ...
+def cast_back(
+    engine: Engine,
+    stream: mlx.core.Stream
+    | mlx.core.ThreadLocalStream
+    | mlx.core.Device
+    | mlx.core.DeviceType
+    | None,
+    codes: mlx.core.array,
+    scales: mlx.core.array,
+    block: tuple[int, int],
+    dtype: mlx.core.Dtype,
+) -> list[mlx.core.array] | Unchecked: ...
+def scaled_mm(
+    engine: Engine,
+    stream: mlx.core.Stream
+    | mlx.core.ThreadLocalStream
+    | mlx.core.Device
+    | mlx.core.DeviceType
+    | None,
+    a: mlx.core.array,
+    a_scales: mlx.core.array | None,
+    a_block: tuple[int, int] | None,
+    b: mlx.core.array,
+    b_scales: mlx.core.array,
+    b_block: tuple[int, int],
+    preshuffled: bool,
+    indices: mlx.core.array | None,
+    dtype: mlx.core.Dtype,
+) -> list[mlx.core.array] | Unchecked: ...
+def gather_qmm(
+    engine: Engine,
+    stream: mlx.core.Stream
+    | mlx.core.ThreadLocalStream
+    | mlx.core.Device
+    | mlx.core.DeviceType
+    | None,
+    x: mlx.core.array,
+    weights: tuple[
+        mlx.core.array,
+        mlx.core.array,
+        mlx.core.array | None,
+        int | None,
+        int | None,
+        str,
+        mlx.core.array | None,
+        mlx.core.array | None,
+        tuple[int, int] | None,
+        bool,
+    ],
+    lhs_indices: mlx.core.array | None,
+    rhs_indices: mlx.core.array | None,
+    transpose: bool,
+) -> list[mlx.core.array] | Unchecked: ...
+def expert_mlp(
+    engine: Engine,
+    stream: mlx.core.Stream
+    | mlx.core.ThreadLocalStream
+    | mlx.core.Device
+    | mlx.core.DeviceType
+    | None,
+    x: mlx.core.array,
+    ids: mlx.core.array,
+    weights: mlx.core.array | None,
+    gate: tuple[
+        mlx.core.array,
+        mlx.core.array,
+        mlx.core.array | None,
+        int | None,
+        int | None,
+        str,
+        mlx.core.array | None,
+        mlx.core.array | None,
+        tuple[int, int] | None,
+        bool,
+    ]
+    | None,
+    up: tuple[
+        mlx.core.array,
+        mlx.core.array,
+        mlx.core.array | None,
+        int | None,
+        int | None,
+        str,
+        mlx.core.array | None,
+        mlx.core.array | None,
+        tuple[int, int] | None,
+        bool,
+    ],
+    down: tuple[
+        mlx.core.array,
+        mlx.core.array,
+        mlx.core.array | None,
+        int | None,
+        int | None,
+        str,
+        mlx.core.array | None,
+        mlx.core.array | None,
+        tuple[int, int] | None,
+        bool,
+    ],
+    activation: tuple[int, float, float],
+    expert_map: mlx.core.array | None,
+    dtype: mlx.core.Dtype | None,
+    fp8_activations: bool,
+) -> list[mlx.core.array] | Unchecked: ...
+
+class Score(enum.Enum):
+    softmax = 0
+
+    sigmoid = 1
+
+    sqrt_softplus = 2
+
+class Rank(enum.Enum):
+    score = 0
+
+    rounded = 1
+
+    logit = 2
+
+class RouteOptions:
+    def __init__(
+        self, arg0: Score, arg1: Rank, arg2: bool, arg3: bool, arg4: int, arg5: bool, /
+    ) -> None: ...
+    @property
+    def score(self) -> Score: ...
+    @property
+    def rank(self) -> Rank: ...
+    @property
+    def ties_to_higher(self) -> bool: ...
+    @property
+    def group_ties_to_higher(self) -> bool: ...
+    @property
+    def group_best_of(self) -> int: ...
+    @property
+    def losers_score_zero(self) -> bool: ...
+
+def route(
+    engine: Engine,
+    stream: mlx.core.Stream
+    | mlx.core.ThreadLocalStream
+    | mlx.core.Device
+    | mlx.core.DeviceType
+    | None,
+    logits: mlx.core.array,
+    top_k: int,
+    bias: mlx.core.array | None,
+    groups: int | None,
+    top_groups: int | None,
+    normalize: bool,
+    scale: float,
+    expert_scale: mlx.core.array | None,
+    options: RouteOptions,
+) -> list[mlx.core.array] | Unchecked: ...
+def permute(
+    engine: Engine,
+    stream: mlx.core.Stream
+    | mlx.core.ThreadLocalStream
+    | mlx.core.Device
+    | mlx.core.DeviceType
+    | None,
+    x: mlx.core.array,
+    table: mlx.core.array,
+    sources: Sequence[int],
+) -> list[mlx.core.array] | Unchecked: ...
+def unpermute(
+    engine: Engine,
+    stream: mlx.core.Stream
+    | mlx.core.ThreadLocalStream
+    | mlx.core.Device
+    | mlx.core.DeviceType
+    | None,
+    rows: mlx.core.array,
+    row_to_slot: mlx.core.array,
+    slot_to_row: mlx.core.array,
+    weights: mlx.core.array | None,
+) -> list[mlx.core.array] | Unchecked: ...
+def unpermute_gradient(
+    engine: Engine,
+    stream: mlx.core.Stream
+    | mlx.core.ThreadLocalStream
+    | mlx.core.Device
+    | mlx.core.DeviceType
+    | None,
+    rows: mlx.core.array,
+    row_to_slot: mlx.core.array,
+    weights: mlx.core.array,
+    cotangent: mlx.core.array,
+) -> list[mlx.core.array] | Unchecked: ...
+def sort_experts(
+    engine: Engine,
+    stream: mlx.core.Stream
+    | mlx.core.ThreadLocalStream
+    | mlx.core.Device
+    | mlx.core.DeviceType
+    | None,
+    op: str,
+    ids: mlx.core.array,
+    num_experts: int,
+    block_size: int,
+    capacity: int | None,
+    max_rows: int | None,
+    expert_map: mlx.core.array | None,
+    fills_with_slot_count: bool,
+) -> list[mlx.core.array] | Unchecked: ...
