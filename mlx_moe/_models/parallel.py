@@ -55,7 +55,7 @@ def load_expert_parallel(
         raise ValueError(f"cannot split {custom[0].path}, a {class_name(custom[0].module)}")
 
     if group.size() > 1:
-        checkpoint = _Checkpoint(folder)
+        checkpoint = _Checkpoint(folder, options.get("adapter_path"))
         for layer in layers:
             _keep_share(layer, group, checkpoint)
         swap(model, PartialModel)
@@ -74,7 +74,7 @@ def share_of(experts: int, rank: int, ranks: int) -> range:
 class _Checkpoint:
     """Reads byte ranges, since a slice of what `mx.load` gives reads and keeps the whole tensor."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, adapter: str | Path | None) -> None:
         self._tensors: dict[str, tuple[Path, int, int, list[int]]] = {}
         for file in folder.glob("model*.safetensors"):
             with file.open("rb") as stream:
@@ -85,6 +85,9 @@ class _Checkpoint:
                 for name, entry in header.items():
                     begin, end = entry["data_offsets"]
                     self._tensors[name] = file, start + begin, end - begin, entry["shape"]
+        # A full fine-tune replaces the checkpoint's own tensors.
+        for name in mx.load(str(Path(adapter, "adapters.safetensors"))) if adapter else ():
+            self._tensors.pop(str(name), None)
 
     def rows(self, name: str, whole: mx.array, share: range) -> mx.array:
         shape = (len(share), *whole.shape[1:])
@@ -107,7 +110,7 @@ def _keep_share(layer: Layer, group: mx.distributed.Group, checkpoint: _Checkpoi
     share = share_of(count, group.rank(), group.size())
 
     def rows(name: str, whole: mx.array) -> mx.array:
-        # The checkpoint knows nothing of the adapter that wraps a projection.
+        # The checkpoint knows nothing of the LoRA that wraps a projection.
         return checkpoint.rows(f"{layer.path}.{name}".replace(".linear.", "."), whole, share)
 
     for name in projection_names(module):

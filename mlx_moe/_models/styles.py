@@ -34,7 +34,10 @@ def _setting(router: Module, *names: str, default: Any = None) -> Any:
         if name in own:
             return own[name]
     config = own.get("args") or own.get("config")
-    return next((getattr(config, name) for name in names if hasattr(config, name)), default)
+    for name in names if config else ():
+        if hasattr(config, name):
+            return getattr(config, name)
+    return default
 
 
 def top_k_of(router: Module) -> int | None:
@@ -44,7 +47,7 @@ def top_k_of(router: Module) -> int | None:
 
 
 def _groups(router: Module) -> Options:
-    groups, top_groups = vars(router).get("n_group"), vars(router).get("topk_group")
+    groups, top_groups = _setting(router, "n_group"), _setting(router, "topk_group")
     if not groups or groups == 1 or groups == top_groups:
         return {}
     # Stock picks the losers, lowest index first, and sets their scores to zero.
@@ -116,15 +119,15 @@ def biased(
     """DeepSeek-V3's: a bias and groups choose the experts, and the plain scores weight them."""
 
     def settings(router: Module) -> Options:
-        own, top_k = vars(router), top_k_of(router)
-        score = own.get("score_function") or own.get("score_func", "sigmoid")
-        normalize = own.get("norm_topk_prob", own.get("route_norm", True))
+        top_k = top_k_of(router)
+        score = _setting(router, "score_function", "score_func", "moe_gate_act", default="sigmoid")
+        normalize = _setting(router, "norm_topk_prob", "route_norm", default=True)
         return dict(
             top_k=top_k,
             score="sqrt_softplus" if score == "sqrtsoftplus" else score,
             bias=router.get(bias),
             normalize=bool(normalize) and (normalizes_one or top_k != 1),
-            scale=own.get("routed_scaling_factor", own.get("route_scale", 1.0)),
+            scale=_setting(router, "routed_scaling_factor", "route_scale", default=1.0),
             **_groups(router),
         )
 

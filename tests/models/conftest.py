@@ -15,7 +15,7 @@ def tuning_cache(tmp_path, monkeypatch):
 
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
-    return tiny.save(tmp_path_factory.mktemp("checkpoint"))
+    return tiny.save(tmp_path_factory.mktemp("checkpoint"), **tiny.steady_routing())
 
 
 @pytest.fixture

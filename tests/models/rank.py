@@ -80,10 +80,12 @@ def expert_parallel(checkpoints, folder):
     return {path.name: compare_with_whole(path, folder) for path in sorted(checkpoints.iterdir())}
 
 
-def adapter(checkpoint, folder):
-    options = {"adapter_path": folder / "adapter"}
-    model = mlx_moe.load_expert_parallel(checkpoint, **options)[0]
-    return error(model(BATCH), mlx_lm.load(checkpoint, **options)[0](BATCH))
+def adapters(checkpoint, folder):
+    def logits(load, kind):
+        return load(checkpoint, adapter_path=folder / kind)[0](BATCH)
+
+    loads = (mlx_moe.load_expert_parallel, mlx_lm.load)
+    return [error(*(logits(load, kind) for load in loads)) for kind in ("lora", "full")]
 
 
 def sharding(checkpoint, folder):

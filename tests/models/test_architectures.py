@@ -9,7 +9,7 @@ import mlx.core as mx
 import pytest
 
 import mlx_moe
-from mlx_moe._models import adapters
+from mlx_moe._models import adapters, probe
 from mlx_moe._models.layers import expert_layers
 from mlx_moe._models.swap import class_name
 from models import muse, tiny
@@ -67,7 +67,9 @@ def _routing_files():
     [
         {},
         {"norm_topk_prob": False, "n_group": 1, "topk_group": 1, "topk_method": "noaux_tc"},
-        dict.fromkeys(["num_experts_per_tok", "moe_topk", "moe_top_k", "top_k_experts"], 1),
+        dict.fromkeys(
+            ["num_experts_per_tok", "moe_k", "moe_topk", "moe_top_k", "top_k_experts"], 1
+        ),
     ],
     ids=["groups", "plain", "top1"],
 )
@@ -105,3 +107,30 @@ def test_adapters_choose_stocks_experts_on_tied_bfloat16_logits(name, changes):
     patched = run()
     assert chosen[0] == chosen[1]
     assert mx.median(tiny.row_errors(patched, stock)).item() < 0.02
+
+
+@pytest.mark.parametrize(
+    ("name", "experts", "top_k", "groups"),
+    [
+        ("mixtral", 8, 2, (1, 1)),
+        ("gpt_oss", 128, 4, (1, 1)),
+        ("gemma4_text", 128, 8, (1, 1)),
+        ("qwen2_moe", 60, 4, (1, 1)),
+        ("qwen3_moe", 128, 8, (1, 1)),
+        ("qwen3_next", 256, 8, (1, 1)),
+        ("qwen3_next", 512, 10, (1, 1)),
+        ("deepseek_v2", 160, 6, (8, 3)),
+        ("deepseek_v3", 256, 8, (8, 4)),
+        ("deepseek_v3", 384, 8, (1, 1)),
+        ("deepseek_v41", 384, 6, (1, 1)),
+        ("glm4_moe", 160, 8, (1, 1)),
+        ("minimax", 256, 8, (1, 1)),
+        ("nemotron_h", 512, 22, (1, 1)),
+    ],
+)
+def test_the_check_passes_at_the_sizes_of_real_routers(name, experts, top_k, groups):
+    changes = dict.fromkeys(["num_experts", "n_routed_experts", "num_local_experts"], experts)
+    changes |= dict.fromkeys(["num_experts_per_tok", "top_k_experts"], top_k)
+    changes |= {"n_group": groups[0], "topk_group": groups[1]}
+    layer = expert_layers(tiny.lazy(name, **changes))[-1]
+    assert probe.difference(layer.site, 64) is None

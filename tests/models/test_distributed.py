@@ -61,8 +61,10 @@ def test_a_rank_never_holds_more_than_its_share(tmp_path):
 
 
 def test_an_adapter_is_split_with_its_experts(checkpoint, tmp_path):
-    tiny.save_adapter(mlx_lm.load(checkpoint)[0], tmp_path / "adapter")
-    assert max(rank_results(2, "adapter", checkpoint, tmp_path)) < 1e-4
+    for kind in ("lora", "full"):
+        tiny.save_adapter(mlx_lm.load(checkpoint)[0], tmp_path / kind, kind)
+    for errors in rank_results(2, "adapters", checkpoint, tmp_path):
+        assert len(errors) == 2 and max(errors) < 1e-4
 
 
 def test_mlx_lms_sharding_before_and_after_patch(tmp_path):

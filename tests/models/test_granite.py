@@ -79,6 +79,8 @@ def test_lora_gradients(granite):
     """In float32, since stock's bfloat16 sums on the CPU are too coarse to compare with."""
     model, tokenizer = mlx_lm.load(granite)
     model.set_dtype(mx.float32)
+    for layer in model.layers if tiny.steady_routing() else ():
+        layer.block_sparse_moe.router.top_k = 32
     tiny.add_lora(model, layers=4, scale=0.1)
     batch = mx.array([tokenizer.encode(TEXT)[:13]])
     stock = tiny.gradients(model, batch)

@@ -34,7 +34,7 @@ def test_weights_loaded_after_patch():
 @pytest.mark.parametrize("patches_first", [True, False])
 @pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss", "gemma4_text", "glm4_moe", "phixtral"])
 def test_lora_gives_stocks_gradients_on_our_products(name, patches_first, length, monkeypatch):
-    model, batch = tiny.build(name), tiny.tokens(2, length)
+    model, batch = tiny.build(name, **tiny.steady_routing()), tiny.tokens(2, length)
     if patches_first:
         mlx_moe.patch(model, tune=False)
     tiny.add_lora(model)
@@ -62,7 +62,7 @@ def test_lora_dropout_draws_stocks_masks():
 
 
 def test_gradients_pass_through_fused_layers_under_checkpointing(monkeypatch):
-    model, batch = tiny.build(), tiny.tokens(2, 24)
+    model, batch = tiny.build(**tiny.steady_routing()), tiny.tokens(2, 24)
     tiny.add_lora(model, keys=["self_attn.q_proj", "mlp.gate"])
     stock = tiny.gradients(model, batch)
     assert not mlx_moe.patch(model, tune=False).lora
@@ -73,7 +73,7 @@ def test_gradients_pass_through_fused_layers_under_checkpointing(monkeypatch):
 
 
 def test_scales_can_be_trained():
-    model, batch = tiny.build("granitemoe"), tiny.tokens(2, 24)
+    model, batch = tiny.build("granitemoe", **tiny.steady_routing()), tiny.tokens(2, 24)
     model.freeze()
     model.unfreeze(keys=["scales", "biases"])
     stock = tiny.gradients(model, batch)
@@ -122,11 +122,9 @@ def test_batched_generation(checkpoint):
     def texts():
         return mlx_lm.batch_generate(model, tokenizer, prompts, max_tokens=5).texts
 
-    # TF32 could change a token.
-    with mx.stream(mx.cpu):
-        stock = texts()
-        mlx_moe.patch(model, tune=False)
-        assert texts() == stock and any(stock)
+    stock = texts()
+    mlx_moe.patch(model, tune=False)
+    assert texts() == stock and any(stock)
 
 
 def test_a_model_of_ones_own():

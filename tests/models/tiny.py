@@ -8,7 +8,7 @@ from pathlib import Path
 import mlx.core as mx
 import mlx.nn as nn
 import mlx_lm.models
-from mlx.utils import tree_flatten, tree_map_with_path
+from mlx.utils import tree_flatten, tree_map, tree_map_with_path
 from mlx_lm.tuner.utils import linear_to_lora_layers
 from mlx_lm.utils import save_model
 from tokenizers import Tokenizer
@@ -205,9 +205,13 @@ def quantize(model):
     nn.quantize(model, group_size=32, bits=4, class_predicate=fits)
 
 
-def build(name="qwen3_moe", dtype=mx.float32, quantized=True, **changes):
+def lazy(name, **changes):
     module = importlib.import_module(f"mlx_lm.models.{name}")
-    model = module.Model(module.ModelArgs.from_dict(config_of(name, **changes)))
+    return module.Model(module.ModelArgs.from_dict(config_of(name, **changes)))
+
+
+def build(name="qwen3_moe", dtype=mx.float32, quantized=True, **changes):
+    model = lazy(name, **changes)
     model.update(tree_map_with_path(_randomised, model.parameters()))
     model.set_dtype(dtype)
     if quantized:
@@ -246,8 +250,14 @@ def add_lora(model, layers=None, **config):
     return config
 
 
-def save_adapter(model, folder):
-    config = {"num_layers": len(model.layers), "lora_parameters": add_lora(model)}
+def save_adapter(model, folder, kind="lora"):
+    """Changes the model, and saves the change."""
+    config = {"fine_tune_type": kind, "num_layers": len(model.layers)}
+    if kind == "lora":
+        config["lora_parameters"] = add_lora(model)
+    else:
+        model.unfreeze(keys="scales")
+        model.update(tree_map(lambda array: 1.1 * array, model.trainable_parameters()))
     folder.mkdir(exist_ok=True)
     (folder / "adapter_config.json").write_text(json.dumps(config))
     weights = dict(tree_flatten(model.trainable_parameters()))
@@ -255,8 +265,17 @@ def save_adapter(model, folder):
 
 
 def gradient_tolerance():
-    """On a GPU, TF32 may change a token's experts."""
-    return 0.1 if mx.default_device() == mx.gpu else 1e-3
+    """A GPU may take float32 as TF32."""
+    return 2e-2 if mx.default_device() == mx.gpu else 1e-3
+
+
+def steady_routing():
+    """Changes to a config for tests that one rerouted token would fail.
+
+    TF32 reroutes a few on a GPU, so there every token takes every expert.
+    """
+    counts = "num_experts n_routed_experts num_local_experts num_experts_per_tok top_k_experts"
+    return _all(4, counts) | _all(1, "n_group topk_group") if mx.default_device() == mx.gpu else {}
 
 
 def gradients(model, batch):
@@ -277,6 +296,7 @@ def gradient_error(got, expected):
 
 def save(folder, name="qwen3_moe", quantized=True, **changes):
     """A checkpoint that `mlx_lm.load` reads, in which each printable character is a token."""
+    mx.random.seed(0)
     model = build(name, quantized=quantized, **changes)
     save_model(folder, model)
     config = config_of(name, **changes)
