@@ -2,8 +2,8 @@
 
     python benchmarks/perplexity.py PATH_OR_HUB_NAME
 
-Both round differently, so each line gives the standard error of their difference. Stock in float32
-shows how far rounding has moved each of them.
+Both round differently, so each line gives the standard error of their difference. The patched
+model in float32 shows how far rounding has moved each of them.
 """
 
 import argparse
@@ -35,8 +35,9 @@ def main() -> None:
     options = parser.parse_args()
 
     (stock, tokenizer), (patched, _), (wide, _) = (mlx_lm.load(options.model) for _ in range(3))
-    mlx_moe.patch(patched, strict=True)
     wide.set_dtype(mx.float32)
+    for model in (patched, wide):
+        mlx_moe.patch(model, strict=True)
     passages = (tokenizer.encode(" ".join(topics[name].split())) for name in sorted(topics))
     samples = [mx.array(p[: options.length + 1]) for p in passages if len(p) > options.length]
 

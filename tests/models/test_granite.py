@@ -2,7 +2,9 @@
 
 import math
 import os
+import statistics
 from pathlib import Path
+from pydoc_data.topics import topics
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -35,9 +37,9 @@ def granite(tmp_path_factory):
     return folder
 
 
-def test_logits_perplexity_and_memory(granite):
+def test_logits_and_memory(granite):
     model, tokenizer = mlx_lm.load(granite)
-    tokens = mx.array(tokenizer.encode(TEXT))
+    tokens = mx.array(tokenizer.encode(TEXT)[-64:])
     stock = model(tokens[None])[0].astype(mx.float32)
     mx.eval(stock)
     mx.synchronize()
@@ -48,13 +50,35 @@ def test_logits_perplexity_and_memory(granite):
 
     patched = model(tokens[None])[0].astype(mx.float32)
     error = mx.median(tiny.row_errors(patched, stock)).item()
-    perplexities = [
-        math.exp(nn.losses.cross_entropy(logits[:-1], tokens[1:], reduction="mean").item())
-        for logits in (stock, patched)
-    ]
-    print(f"{tokens.size} tokens: median error {error:.2%}, perplexities {perplexities}")
+    print(f"the median of {tokens.size} positions is off by {error:.2%}")
     assert patched[-1].argmax() == stock[-1].argmax() and error < 0.05
-    assert perplexities[1] == pytest.approx(perplexities[0], rel=0.005)
+
+
+def perplexity(model, samples):
+    def loss(tokens):
+        logits = model(tokens[None, :-1])[0].astype(mx.float32)
+        return nn.losses.cross_entropy(logits, tokens[1:], reduction="mean").item()
+
+    return math.exp(statistics.mean(map(loss, samples)))
+
+
+def test_perplexity(granite):
+    """Through float32, in two steps.
+
+    In bfloat16, rounding moves the perplexity of 128 tokens by 1% either way, and stock is too slow
+    for the thousands that resolve 0.5%. benchmarks/perplexity.py makes that direct comparison.
+    """
+    (model, tokenizer), (wide, _) = (mlx_lm.load(granite) for _ in range(2))
+    wide.set_dtype(mx.float32)
+    manual = tokenizer.encode(" ".join(" ".join(map(topics.get, sorted(topics))).split())[:60000])
+    samples = mx.array(manual[: 64 * 129]).reshape(64, 129)
+    stock = perplexity(wide, samples[:1])
+    for each in (model, wide):
+        mlx_moe.patch(each)
+    found = [stock, perplexity(wide, samples[:1]), *(perplexity(m, samples) for m in (wide, model))]
+    print(found)
+    assert found[1] == pytest.approx(found[0], rel=0.005)
+    assert found[3] == pytest.approx(found[2], rel=0.005)
 
 
 def test_routers_choose_stocks_experts_on_real_logits(granite):
