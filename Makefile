@@ -26,7 +26,8 @@ lint: .venv/.built .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(FORMATTED)
 
-format: .venv/.dev
+format: .venv/.built .venv/.dev
+	$(BIN)/python -m nanobind.stubgen -q -m mlx_moe._ext -o mlx_moe/_ext.pyi
 	$(BIN)/ruff check --fix-only .
 	$(BIN)/ruff format .
 	$(BIN)/clang-format -i $(FORMATTED)

@@ -30,8 +30,8 @@ def _check_one_token(work: Workload) -> None:
     layer, ids = work.layer, work.routings[0][-1]
 
     def project(rows: mx.array, w: mlx_moe.ExpertWeights) -> mx.array:
-        own = [array[ids] for array in w.fields()[:3] if array is not None]
-        matrices = mx.dequantize(*own, group_size=w.group_size, bits=w.bits, mode=w.mode)
+        biases = None if w.biases is None else w.biases[ids]
+        matrices = mx.dequantize(w.weight[ids], w.scales[ids], biases, w.group_size, w.bits, w.mode)
         return (matrices.astype(mx.float32) * rows[..., None, :]).sum(-1)
 
     gate = project(work.x[-1], layer.gate)

@@ -37,7 +37,9 @@ def fits(model: Model, tokens: int) -> bool:
     host = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
     memory = info.get("max_recommended_working_set_size", info.get("total_memory", host))
     weights = 3 * model.experts * model.width * model.hidden * (model.bits + 1) / 8
-    return bool(weights + 12 * tokens * model.top_k * (model.width + model.hidden) < 0.7 * memory)
+    return bool(
+        weights + 12 * tokens * model.top_k * (model.width + model.hidden) < 0.7 * int(memory)
+    )
 
 
 def rows(options: argparse.Namespace, limits: Limits) -> Iterator[Row]:
@@ -67,7 +69,7 @@ def _model_rows(
             few = stock(work.x[ends], work.routings[0][ends], work.weights[ends])
             check((name, routing, tokens), work.first(layer.ours)[ends], few)
 
-            calls = {"ours": layer.ours}
+            calls: dict[str, LayerCall] = {"ours": layer.ours}
             if stock_per_token * tokens <= options.stock_seconds:
                 calls["stock"] = stock
             chains = {key: work.chain(call) for key, call in calls.items()}

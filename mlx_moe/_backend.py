@@ -11,9 +11,10 @@ except ImportError as error:
         " NVIDIA GPU. The extras cpu, cuda12 and cuda13 of mlx-moe-kernels do the same."
     ) from error
 
-if mx.__version__ != MLX_VERSION:
+_installed = mx.__version__  # type: ignore[attr-defined]
+if _installed != MLX_VERSION:
     raise ImportError(
         f"mlx_moe was built for MLX {MLX_VERSION}, whose C++ interface differs from that of the"
-        f" installed {mx.__version__}. Run `pip install mlx=={MLX_VERSION}`; on Linux name the"
+        f" installed {_installed}. Run `pip install mlx=={MLX_VERSION}`; on Linux name the"
         f" back end too, as in `pip install 'mlx[cpu]=={MLX_VERSION}'`."
     )

@@ -49,7 +49,7 @@ class ExpertWeights:
     @classmethod
     def from_module(cls, layer: Any) -> "ExpertWeights":
         """The weights of a layer such as mlx-lm's `QuantizedSwitchLinear`."""
-        if not isinstance(layer, dict) or "scales" not in layer:
+        if not hasattr(layer, "get") or "scales" not in layer:
             raise ValueError(
                 f"layer is a {type(layer).__name__} with no scales, but needs to be quantized"
             )

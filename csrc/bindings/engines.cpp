@@ -2,6 +2,7 @@
 #include "csrc/cpu/parallel.h"
 #include "csrc/cpu/product.h"
 #include "csrc/launch/cuda_source.h"
+#include "csrc/primitives/dense.h"
 #include "csrc/primitives/gradient.h"
 #include "mlx/backend/metal/metal.h"
 
@@ -165,6 +166,9 @@ void bind_engines(nb::module_& module) {
         return with_gradient(inputs, outputs, call, mx::default_stream(mx::default_device()));
       },
       "inputs"_a, "outputs"_a, "backward"_a);
+  module.def("aligned", [](const mx::array& array) {
+    return dense(array, 16, mx::default_stream(mx::default_device()));
+  });
   module.def("is_traced", [](const mx::array& array) { return array.is_tracer(); });
 }
 

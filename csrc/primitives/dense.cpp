@@ -53,11 +53,10 @@ class Dense : public mx::UnaryPrimitive {
 
 }  // namespace
 
-mx::array dense(const mx::array& array, Alignment wanted, const Builder& builder) {
-  const int alignment = builder.engine.runs_shaders() ? int(wanted) : 1;
+mx::array dense(const mx::array& array, int alignment, mx::Stream stream) {
   const bool has_layout = array.status() != mx::array::unscheduled && !array.is_tracer();
   if (has_layout && is_dense(array, alignment)) return array;
-  return mx::array(array.shape(), array.dtype(), std::make_shared<Dense>(builder.stream, alignment),
+  return mx::array(array.shape(), array.dtype(), std::make_shared<Dense>(stream, alignment),
                    {array});
 }
 

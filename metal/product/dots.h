@@ -24,6 +24,10 @@ struct LineSums {
   // bits of float32's 24. Several rows share that operation, and float32 input needs the bits.
   static MOE_CONSTANT bool kDefersOffsets = F::kHasBias && Rows == 1 && sizeof(X) == 2;
 
+  // Otherwise codes count from the middle of their range, so that the sums of codes and of biases
+  // do not cancel each other.
+  static MOE_CONSTANT float kMiddle = kDefersOffsets ? 0.0f : float(1 << F::kBits) / 2.0f - 0.5f;
+
   Line<F> lines[Lines];
   float sums[Rows][Lines];
   uint words[Lines][(Run * F::kBits + 31) / 32];
@@ -71,7 +75,7 @@ struct LineSums {
       MOE_UNROLL
       for (int l = 0; l < Lines; l++) {
         float weight = Decoder::raw(words[l], first + i);
-        if (F::kHasBias && !kDefersOffsets) weight -= Decoder::offset(i);
+        if (F::kHasBias && !kDefersOffsets) weight -= Decoder::offset(i) + kMiddle;
         MOE_UNROLL
         for (int r = 0; r < Rows; r++) partial[r][l] = fma(weight, x[8 * r + i], partial[r][l]);
       }
@@ -95,7 +99,10 @@ struct LineSums {
         const float dot = (partial[r][l] - offsets) * Decoder::kFactor;
         const Scale scale = scales[l].widen();
         sums[r][l] = fma(dot, scale.factor, sums[r][l]);
-        if (F::kHasBias) sums[r][l] = fma(x_sum, scale.bias, sums[r][l]);
+        if (F::kHasBias)
+          sums[r][l] =
+              fma(x_sum, kDefersOffsets ? scale.bias : fma(kMiddle, scale.factor, scale.bias),
+                  sums[r][l]);
       }
     }
   }

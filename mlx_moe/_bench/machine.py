@@ -13,6 +13,7 @@ import numpy as np
 import mlx_moe
 from mlx_moe import _ext
 from mlx_moe._bench.timing import seconds_per_call
+from mlx_moe._built_for import MLX_VERSION
 
 
 def describe() -> dict[str, Any]:
@@ -22,7 +23,7 @@ def describe() -> dict[str, Any]:
         "architecture": info.get("architecture"),
         "os": platform.platform(),
         "python": platform.python_version(),
-        "mlx": mx.__version__,
+        "mlx": MLX_VERSION,
         "mlx_moe": next((d.version for d in metadata.distributions(name="mlx-moe-kernels")), None),
         "engines": mlx_moe.engines(),
         "instruction_sets": _ext.instruction_sets(),

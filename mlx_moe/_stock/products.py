@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 import mlx.core as mx
 
+from mlx_moe import _ext
 from mlx_moe._activation import KINDS
 from mlx_moe._stock.casts import block_sums, cast_back, rounded_to_fp8
 from mlx_moe._stock.ids import batch_ids, checked
@@ -47,7 +48,14 @@ def _multiply_fp8(
     dtype = x.dtype if mx.default_device() == mx.gpu else mx.float32
     w = dequantized_fp8(fields, dtype)
     w = w.swapaxes(-1, -2) if transpose else w
-    return mx.gather_mm(x.astype(dtype), w, left, right, sorted_indices=is_sorted).astype(x.dtype)
+    # On CUDA, gather_mm faults on rows that are not whole 16-byte vectors.
+    inner, columns = w.shape[-2:]
+    rows = x.astype(dtype)
+    if inner % 8 or columns % 8:
+        w = mx.pad(w, [*[(0, 0)] * (w.ndim - 2), (0, -inner % 8), (0, -columns % 8)])
+        rows = mx.pad(rows, [*[(0, 0)] * (x.ndim - 1), (0, -inner % 8)])
+    y = mx.gather_mm(_ext.aligned(rows), w, left, right, sorted_indices=is_sorted)
+    return y[..., :columns].astype(x.dtype)
 
 
 def _multiply(
@@ -63,10 +71,15 @@ def _multiply(
     if mode == "fp8":
         return _multiply_fp8(x, fields, right, is_sorted, left, transpose)
     if mx.default_device() == mx.gpu:
+        # MLX's CUDA kernels load whole vectors from wherever a slice starts.
+        x, w, scales = _ext.aligned(x), _ext.aligned(w), _ext.aligned(scales)
+        biases = None if biases is None else _ext.aligned(biases)
         return mx.gather_qmm(
             *(x, w, scales, biases, left, right, transpose, group_size, bits, mode, global_scale),
             sorted_indices=is_sorted,
         )
+    if x.size > 2**31:
+        raise ValueError("on the CPU, the stock path needs x to have at most 2^31 elements")
     # On the CPU, MLX sums in x's type and has no global scale.
     wide = x.astype(mx.float32)
     y = mx.gather_qmm(wide, w, scales, biases, left, right, transpose, group_size, bits, mode)
