@@ -46,7 +46,9 @@ def _multiply_fp8(
         right = mx.arange(right.size).reshape(right.shape)
     # On the CPU, gather_mm takes only float32.
     dtype = x.dtype if mx.default_device() == mx.gpu else mx.float32
-    w = dequantized_fp8(fields, dtype)
+    # On CUDA, it assumes that experts lie back to back, and takes at most 1024 of them sorted.
+    w = mx.contiguous(dequantized_fp8(fields, dtype))
+    is_sorted = is_sorted and w.shape[0] <= 1024
     w = w.swapaxes(-1, -2) if transpose else w
     # On CUDA, gather_mm faults on rows that are not whole 16-byte vectors.
     inner, columns = w.shape[-2:]

@@ -48,7 +48,7 @@ def test_products_pass(gpu, rng, dtype):
         ((3, 7), (128, 48), 200),
         ((1, 1), (1, 128), 256),
     ]
-    for turn, (engine, tile) in enumerate(every_tile(dtype, 8)):
+    for turn, (engine, tile) in enumerate(every_tile(dtype)):
         a_block, b_block, length = cases[turn % len(cases)]
         arrays = *fp8(rng, (9, length), a_block), *fp8(rng, (*[3] * (turn % 2), 8, length), b_block)
         options = {"a_block": a_block, "b_block": b_block, "dtype": dtype}
