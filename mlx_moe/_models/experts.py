@@ -129,10 +129,10 @@ def _summed(rows: mx.array, weights: mx.array | None, dtype: mx.Dtype | None) ->
 
 
 def _unfused(layer: Module, leaves: list[Module], x: mx.array, ids: mx.array) -> mx.array:
-    share = layer._share
+    share, activation = layer._share, layer.activation
     if share is None and isinstance(layer, Swapped):
         # Ids that were made for mlx-lm's layer are in range.
-        return unfused.outputs(leaves, layer.activation, x, ids)
+        return unfused.outputs(leaves, activation, x, ids)
     ids = checked(ids, len(without_lora(leaves[0])["weight"]), share and share.expert_map)
-    y = unfused.outputs(leaves, layer.activation, x, mx.maximum(ids, 0))
+    y = unfused.outputs(leaves, activation, x, mx.maximum(ids, 0))
     return mx.where(ids[..., None] >= 0, y, 0)

@@ -12,6 +12,7 @@ from pathlib import Path
 import mlx.core as mx
 
 from mlx_moe import _engines, _ext
+from mlx_moe._built_for import MLX_VERSION
 
 
 def folder() -> Path:
@@ -28,7 +29,7 @@ def _machine() -> list[object]:
     device = mx.device_info(mx.default_device())
     chip = [device.get("device_name"), device.get("architecture"), os.cpu_count()]
     engines = [*_engines.engines(), *_ext.instruction_sets()]
-    return [str(mx.default_device()), *chip, *engines, os.uname().release, mx.__version__, version]
+    return [str(mx.default_device()), *chip, *engines, os.uname().release, MLX_VERSION, version]
 
 
 def _file(shape: str) -> Path:

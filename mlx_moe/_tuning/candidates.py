@@ -12,7 +12,7 @@ Chain = tuple[Path, ...]
 
 
 @functools.cache
-def candidates(chain: Chain, dtype: mx.Dtype, bits: int) -> dict[str, Chain]:
+def candidates(chain: Chain, dtype: mx.Dtype) -> dict[str, Chain]:
     """Each engine of `chain` with the chooser's tiles, each of its tiles, and stock.
 
     A name is the engine's, then perhaps "/" and a tile. Each candidate falls back on the rest of

@@ -46,7 +46,6 @@ class Problem:
         self.experts = share.expert_map.size if share else weights[0].weight.shape[0]
         self.top_k = min(layer.top_k or _USUAL_TOP_K, self.experts)
         self.dtype = dtype if weights[0].biases is None else weights[0].scales.dtype
-        self.bits = max(bits for _, bits in formats)
         kinds = (f"{w.mode}{b}/{g}" for w, (g, b) in zip(weights, formats, strict=True))
         self.name = (
             f"top {self.top_k} of {self.experts} experts ({weights[0].weight.shape[0]} here),"
@@ -55,7 +54,7 @@ class Problem:
 
     @cached_property
     def candidates(self) -> dict[str, Chain]:
-        return candidates(_engines.resolve(None)[0], self.dtype, self.bits)
+        return candidates(_engines.resolve(None)[0], self.dtype)
 
     def _chain(self, paths: Chain, x: mx.array, routings: mx.array, calls: int) -> mx.array:
         """Each call waits for the last and has other experts, as in a model."""
@@ -89,7 +88,7 @@ class Problem:
             rivals = {name: rivals[name] for name in seconds if seconds[name] <= limit}
 
     def winners(self, by_tokens: dict[int, str]) -> Winners:
-        return Winners(by_tokens, self.bits, conditions(self.layer.leaves, self.dtype))
+        return Winners(by_tokens, conditions(self.layer.leaves, self.dtype))
 
     def earlier_winners(self) -> dict[int, str] | None:
         """Those that the layer already has, which a read-only cache does not."""

@@ -19,7 +19,6 @@ def conditions(leaves: Sequence[Any], dtype: mx.Dtype) -> tuple[Any, ...]:
 @dataclass(frozen=True)
 class Winners:
     by_tokens: dict[int, str]
-    bits: int
     conditions: tuple[Any, ...]
 
     def run(
@@ -31,7 +30,7 @@ class Winners:
         tokens = ids.size // ids.shape[-1]
         nearest = min(self.by_tokens, key=lambda timed: abs(math.log(timed / tokens)))
         name = self.by_tokens[nearest]
-        paths = candidates(_engines.resolve(None)[0], x.dtype, self.bits)
+        paths = candidates(_engines.resolve(None)[0], x.dtype)
         if name != engine_of(name) and tokens <= 2 * nearest:
             with _engines.using(paths[name]):
                 y = call()

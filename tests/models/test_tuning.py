@@ -90,7 +90,7 @@ def test_a_damaged_cache_costs_a_retune(content, runs, tuning_cache):
 
 def test_another_version_retunes(runs, monkeypatch):
     mlx_moe.patch(tiny.build(), tune=True)
-    monkeypatch.setattr(mx, "__version__", "9.9")
+    monkeypatch.setattr(cache, "MLX_VERSION", "9.9")
     mlx_moe.patch(tiny.build(), tune=True)
     assert runs == 2 * list(tuner.QUICK.tokens)
 
@@ -125,14 +125,14 @@ def test_winners_lapse_when_the_layer_changes(runs, monkeypatch):
 
 def test_apple_candidates_keep_their_fallbacks():
     chain = tuple(_engines.Path(name) for name in ("nax", "simdgroup", "stock"))
-    found = candidates(chain, mx.bfloat16, 4)
+    found = candidates(chain, mx.bfloat16)
     assert list(found)[:3] == ["nax", "simdgroup", "stock"]
     for name, paths in found.items():
         engine, _, tile = name.partition("/")
         assert paths[-len(found[engine]) :] == found[engine] and paths[-1].name == "stock"
         assert (paths[0].plan is not None) == bool(tile)
     for kind in (_ext.EngineKind.nax, _ext.EngineKind.simdgroup):
-        tiles = _ext.candidate_tiles(kind, mx.bfloat16, 4, True)
+        tiles = _ext.candidate_tiles(kind, mx.bfloat16, True)
         assert all(any(name.endswith(f"/{tile}") for name in found) for tile in tiles)
 
 
