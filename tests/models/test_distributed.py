@@ -54,12 +54,14 @@ def test_any_count_splits_over_any_ranks():
             assert [expert for share in shares for expert in share] == list(range(experts))
 
 
+@pytest.mark.long
 def test_a_rank_never_holds_more_than_its_share(tmp_path):
     folder = tiny.save(tmp_path / "model", moe_intermediate_size=8192)
     for result in rank_results(2, "memory", folder, tmp_path):
         assert 0.5 <= result["peak share"] < 0.55 and result["worst error"] < 1e-4
 
 
+@pytest.mark.long
 def test_an_adapter_is_split_with_its_experts(checkpoint, tmp_path):
     for kind in ("lora", "full"):
         tiny.save_adapter(mlx_lm.load(checkpoint)[0], tmp_path / kind, kind)
@@ -100,6 +102,7 @@ def test_generate_on_two_ranks(checkpoint, tmp_path):
 
 
 @needs_ring_collectives
+@pytest.mark.long
 def test_serve_on_two_ranks(checkpoint, tmp_path):
     command = on_ranks(2, [*COMMAND, "serve", "--expert-parallel", "--model", checkpoint])
     answer, log = served_answer(command, tmp_path, "Hello", 6)

@@ -2,6 +2,7 @@
 
 import json
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 
 import mlx.core as mx
 import pytest
@@ -136,28 +137,49 @@ def test_apple_candidates_keep_their_fallbacks():
         assert all(any(name.endswith(f"/{tile}") for name in found) for tile in tiles)
 
 
-def test_a_winning_tile_runs_forward_but_not_backward(monkeypatch):
-    with mx.stream(mx.cpu), simulate("simdgroup") as run:
-        # As on a Mac, where nobody named the engine.
-        chain = _engines.current()
+@contextmanager
+def simulated_mac(engine, monkeypatch):
+    """Kernels check themselves and fall back, and nobody has named an engine."""
+    with mx.stream(mx.cpu), simulate(engine) as run:
+        with _engines.simulated(engine, _ext._launch_hook, as_on_a_mac=True):
+            chain = _engines.current()
         monkeypatch.setattr(_engines, "_automatic", lambda on_gpu: chain)
         with _engines.using(None):
-            model = tiny.build()
-            mlx_moe.patch(model, tune=False)
-            layer = expert_layers(model)[0]
-            problem = tuner.problems(model, [layer])[0]
-            x, ids = mx.random.normal((1, 64)), mx.array([[3, 1, 7]])
+            yield run
 
-            def gradient():
-                return mx.grad(lambda x: layer.module(x, ids).sum())(x)
 
-            untuned = layer.module(x, ids), gradient()
-            mx.eval(untuned)
-            name = next(name for name in problem.candidates if "vector" in name)
-            layer.module._winners = problem.winners({1: name})
-            run.launches.clear()
-            tuned = layer.module(x, ids)
-            mx.eval(tuned)
-            assert any("sort" in launch.entry for launch in run.launches)
-            tiny.assert_same_logits(tuned, untuned[0])
-            assert mx.array_equal(gradient(), untuned[1])
+@pytest.mark.long
+def test_every_apple_candidate_is_timed_and_right(monkeypatch):
+    model, x = tiny.build(dtype=mx.bfloat16), mx.random.normal((9, 64), mx.bfloat16)
+    layer, ids = expert_layers(model)[0], mx.argsort(x[:, :16])[:, :3]
+    expected = layer.module(x, ids)
+    mx.eval(expected)
+    mlx_moe.patch(model, tune=False)
+    with simulated_mac("nax", monkeypatch):
+        problem = tuner.problems(model, [layer])[0]
+        seconds = dict(problem.timings(tuner.Effort((8,), 0.01)))[8]
+        assert list(seconds) == list(problem.candidates) and len(seconds) > 10
+        for name in seconds:
+            layer.module._winners = problem.winners({8: name})
+            assert tiny.row_errors(layer.module(x, ids), expected).max().item() < 0.03, name
+
+
+def test_a_winning_tile_runs_forward_but_not_backward(monkeypatch):
+    with simulated_mac("simdgroup", monkeypatch) as run:
+        layer = mlx_moe.nn.SwitchGLU(64, 64, 16)
+        tiny.quantize(layer)
+        problem = tuner.problems(layer, expert_layers(layer))[0]
+        x, ids = mx.random.normal((1, 64)), mx.array([[3, 1, 7]])
+
+        def gradient():
+            return mx.grad(lambda x: layer(x, ids).sum())(x)
+
+        untuned = layer(x, ids), gradient()
+        mx.eval(untuned)
+        name = next(name for name in problem.candidates if "vector" in name)
+        layer._winners = problem.winners({1: name})
+        mx.eval(layer(x, ids))
+        run.launches.clear()
+        tiny.assert_same_logits(layer(x, ids), untuned[0])
+        assert any("sort" in launch.entry for launch in run.launches)
+        assert mx.array_equal(gradient(), untuned[1])
