@@ -11,6 +11,7 @@ from report import Row, check, microseconds, ratio
 import mlx_moe
 from mlx_moe._bench.layers import MODELS, Layer, Model, Workload
 from mlx_moe._bench.timing import seconds_per_call
+from mlx_moe._stock.products import integer_codes
 
 TOKENS = (1, 16, 512)
 BASE = MODELS["qwen3-30b"]
@@ -26,12 +27,15 @@ RAGGED = [
 
 
 def _check_one_token(work: Workload) -> None:
-    """Against MLX's dequantized weights, which every back end has for every format."""
+    """Against dequantized weights, since MLX's own products take long to compile on CUDA."""
     layer, ids = work.layer, work.routings[0][-1]
 
     def project(rows: mx.array, w: mlx_moe.ExpertWeights) -> mx.array:
-        biases = None if w.biases is None else w.biases[ids]
-        matrices = mx.dequantize(w.weight[ids], w.scales[ids], biases, w.group_size, w.bits, w.mode)
+        if w.biases is None:
+            matrices = mx.dequantize(w.weight[ids], w.scales[ids], mode=w.mode)
+        else:
+            codes = integer_codes(w.weight[ids], layer.model.bits).reshape(*w.scales[ids].shape, -1)
+            matrices = (codes * w.scales[ids][..., None] + w.biases[ids][..., None]).flatten(-2)
         return (matrices.astype(mx.float32) * rows[..., None, :]).sum(-1)
 
     gate = project(work.x[-1], layer.gate)

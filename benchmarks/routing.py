@@ -29,7 +29,9 @@ def _jobs(tokens: int) -> Iterator[tuple[str, Job, tuple[Any, ...], int | None]]
         return mlx_moe.route(logits, TOP_K, score="sigmoid", rank="logit", groups=8, top_groups=4)
 
     yield "route", lambda logits: mlx_moe.route(logits, TOP_K), (logits,), None
-    yield "route, groups", grouped, (logits,), None
+    # On CUDA, MLX cannot sort more rows of groups than this.
+    if tokens * 8 < 2**16:
+        yield "route, groups", grouped, (logits,), None
     yield "sort_experts", lambda ids: tuple(mlx_moe.sort_experts(ids, EXPERTS)), (ids,), None
     moved = x.nbytes + rows.nbytes
     yield (

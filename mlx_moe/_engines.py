@@ -1,7 +1,6 @@
 """Which engines this machine has, and which of them an op should use."""
 
 import functools
-import os
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
@@ -82,7 +81,7 @@ def _automatic(on_gpu: bool) -> tuple[Path, ...]:
 
 def current() -> Choice:
     choice = _choice.get()
-    if choice is None and (name := os.environ.get("MLX_MOE_ENGINE")):
+    if choice is None and (name := _ext.engine_in_environment()):
         return _named(name)
     return choice
 

@@ -143,6 +143,11 @@ void bind_engines(nb::module_& module) {
   bind_launches(module);
 
   module.def("instruction_sets", &cpu::instruction_sets);
+  // Every op asks, and os.environ takes a fifth of an op's time to find nothing.
+  module.def("engine_in_environment", []() -> std::string {
+    const char* name = std::getenv("MLX_MOE_ENGINE");
+    return name ? name : "";
+  });
   module.def("thread_count", &cpu::thread_count);
   module.def("is_nax_available", &mx::metal::is_nax_available);
   module.def(

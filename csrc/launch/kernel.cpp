@@ -7,6 +7,7 @@ namespace {
 
 struct Registry {
   SourceReader reader;
+  int version = 0;
   // Nodes in lazy graphs point at kernels, so none is ever freed.
   std::unordered_map<std::string, Kernel*> kernels[3];
 };
@@ -18,7 +19,11 @@ Registry& registry() {
 
 }  // namespace
 
-void set_source_reader(SourceReader reader) { registry() = Registry{std::move(reader), {}}; }
+void set_source_reader(SourceReader reader) {
+  registry() = Registry{std::move(reader), registry().version + 1, {}};
+}
+
+int sources_version() { return registry().version; }
 
 Kernel& kernel_for(Shader shader, const Engine& engine) {
   const bool for_cuda = engine.kind == EngineKind::cuda;

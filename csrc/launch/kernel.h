@@ -33,6 +33,9 @@ using SourceReader = std::function<std::string(const char*, const char*, bool)>;
 // Also forgets the kernels made so far, so that later ops see the new sources.
 void set_source_reader(SourceReader reader);
 
+// Changes whenever the source reader does.
+int sources_version();
+
 // Called only while an op is being built, which Python's lock serialises.
 Kernel& kernel_for(Shader shader, const Engine& engine);
 

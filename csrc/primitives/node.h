@@ -3,7 +3,7 @@
 //   kName                        for graphs and messages
 //   shapes(operands)             of the outputs
 //   fits(operands)               whether shapes that no op has validated are safe to run
-//   shader(operands, engine)     the specialisation, which no size of the batch may affect
+//   shader(operands, engine)     the specialisation, from the operands' types and not their shapes
 //   dispatch(operands, outputs)  the GPU's parameters and grid
 //   cpu_task(operands, outputs, engine)
 //
@@ -97,6 +97,26 @@ class Node : public mx::Primitive {
   int operand_count_;
 };
 
+// A model's layers ask for the same few kernels in turn, and naming one takes longer than building
+// its node. Python's lock serialises this.
+template <typename Op>
+Kernel& recent_kernel(const Op& op, const Operands& operands, const Engine& engine) {
+  using Key = std::tuple<std::array<uint8_t, 32>, int, Engine, Op>;
+  static std::array<std::optional<std::pair<Key, Kernel*>>, 8> recent;
+  static size_t oldest = 0;
+
+  Key key{{}, sources_version(), engine, op};
+  for (size_t index = 0; index < operands.size(); index++) {
+    std::get<0>(key)[index] = operands[index] ? 1 + uint8_t(operands[index]->dtype().val()) : 0;
+  }
+  for (const auto& entry : recent) {
+    if (entry && entry->first == key) return *entry->second;
+  }
+  Kernel& kernel = kernel_for(op.shader(operands, engine), engine);
+  recent[oldest++ % recent.size()].emplace(key, &kernel);
+  return kernel;
+}
+
 // Adds one launch to the graph. The operands must be dense already.
 template <typename Op>
 std::vector<mx::array> apply(Builder& builder, Op op, const std::vector<MaybeArray>& arguments,
@@ -116,7 +136,7 @@ std::vector<mx::array> apply(Builder& builder, Op op, const std::vector<MaybeArr
 
   Kernel* kernel = nullptr;
   if (builder.engine.runs_shaders()) {
-    kernel = &kernel_for(op.shader(operands, builder.engine), builder.engine);
+    kernel = &recent_kernel(op, operands, builder.engine);
     if (builder.engine.self_checks && !kernel->passed_check) builder.unchecked.push_back(kernel);
   }
   std::vector<mx::Shape> shapes = op.shapes(operands);

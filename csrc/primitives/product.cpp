@@ -199,7 +199,9 @@ mx::array multiply(Builder& builder, const SlotArrays& slots, const std::optiona
                              .activation = options.activation_params}};
   const auto u = operands_of(&up, builder);
   const auto g = operands_of(gate, builder);
-  std::vector<MaybeArray> operands{slots.x, slots.ids, slots.source_ids, slots.expert_map};
+  std::vector<MaybeArray> operands;
+  operands.reserve(32);
+  operands.insert(operands.end(), {slots.x, slots.ids, slots.source_ids, slots.expert_map});
   operands.insert(operands.end(), u.begin(), u.end());
   operands.insert(operands.end(), g.begin(), g.end());
   if (table) {

@@ -46,7 +46,10 @@ def random_weights(model: Model, lines: int, length: int, dtype: mx.Dtype) -> Ex
     shape = (min(_DISTINCT_MATRICES, model.experts), lines, length)
     values = (mx.random.normal(shape) * length**-0.5).astype(dtype)
     turns = mx.arange(model.experts) % shape[0]
-    arrays = [a[turns] for a in mx.quantize(values, model.group_size, model.bits, mode=model.mode)]
+    # MLX's 1-bit format does not work on CUDA.
+    stream = mx.cpu if model.bits == 1 else None
+    quantized = mx.quantize(values, model.group_size, model.bits, mode=model.mode, stream=stream)
+    arrays = [array[turns] for array in quantized]
     if model.mode == "affine":
         # Each expert still differs, so that reading the wrong one shows.
         factors = mx.random.uniform(0.7, 1.3, (model.experts, 1, 1)).astype(dtype)

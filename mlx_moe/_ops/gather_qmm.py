@@ -136,6 +136,6 @@ def _weight_gradient(
 def _affine_gradients(for_weights: mx.array, fields: Fields) -> tuple[mx.array, mx.array]:
     w, scales = fields[:2]
     group_size, bits = resolved_format(fields, None)
-    codes = mx.dequantize(w, mx.ones(scales.shape), mx.zeros(scales.shape), group_size, bits)
+    codes = stock.integer_codes(w, bits)
     for_weights = for_weights.reshape(*scales.shape, group_size)
     return (for_weights * codes.reshape(for_weights.shape)).sum(-1), for_weights.sum(-1)

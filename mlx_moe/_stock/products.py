@@ -18,6 +18,16 @@ _SORT_FROM = 64
 Multiply = Callable[[mx.array, Fields, mx.array, bool], mx.array]
 
 
+def integer_codes(w: mx.array, bits: int) -> mx.array:
+    """The codes of affine weights, in float32."""
+    if 32 % bits == 0:
+        # On CUDA, MLX dequantizes 1-bit codes wrongly.
+        codes = (w[..., None] >> mx.arange(0, 32, bits, dtype=mx.uint32)) & (2**bits - 1)
+        return codes.flatten(-2).astype(mx.float32)
+    groups = (*w.shape[:-1], w.shape[-1] // bits)
+    return mx.dequantize(w, mx.ones(groups), mx.zeros(groups), 32, bits)
+
+
 def dequantized_fp8(fields: Fields, dtype: mx.Dtype) -> mx.array:
     codes, scales, *_, block, preshuffled = fields
     assert block is not None
@@ -73,6 +83,10 @@ def _multiply(
     if mode == "fp8":
         return _multiply_fp8(x, fields, right, is_sorted, left, transpose)
     if mx.default_device() == mx.gpu:
+        if bits == 1 and mx.cuda.is_available():
+            raise ValueError(
+                "the stock path needs more than 1 bit on CUDA, where MLX has no such product"
+            )
         # MLX's CUDA kernels load whole vectors from wherever a slice starts.
         x, w, scales = _ext.aligned(x), _ext.aligned(w), _ext.aligned(scales)
         biases = None if biases is None else _ext.aligned(biases)

@@ -63,7 +63,7 @@ def test_matrices_and_left_indices_on_every_tile(engine, tile, rng, transpose):
 @pytest.mark.parametrize("rows", [1, 100])
 def test_every_decoder_at_ragged_lengths(engine, rng, format, rows):
     if format.bits == 1 and engine.kind == "stock" and mx.cuda.is_available():
-        pytest.skip("MLX has no 1-bit product on CUDA, and says so")
+        pytest.skip("MLX has no 1-bit product on CUDA")
     for length in (48, 1040) if format == NVFP4 else (32, 96, 160):
         made = problems.weights(rng, (3, 40, length), format)
         ids = problems.skewed_ids(rng, rows, 3) if rows > 1 else mx.array([2])

@@ -66,6 +66,23 @@ def test_gather_qmm(engine, rng, transpose, has_left, tokens):
     check_gradients(engine, rng, ours, plain, [x, made.scales, made.biases])
 
 
+@pytest.mark.parametrize("bits", [1, 3])
+def test_a_scales_gradient_sums_its_codes(engine, rng, bits):
+    if bits == 1 and engine.kind == "stock" and mx.cuda.is_available():
+        pytest.skip("MLX has no 1-bit product on CUDA")
+    made = problems.weights(rng, (1, 8, 64), problems.Format("affine", bits, 32))
+    x, ids = mx.ones((1, 1, 64), mx.bfloat16), mx.array([0])
+
+    def total(scales):
+        return mlx_moe.gather_qmm(
+            x, made.weight, scales, made.biases, None, ids, True, 32, bits
+        ).sum()
+
+    unit = replace(made, scales=mx.ones((1, 8, 2)), biases=mx.zeros((1, 8, 2)))
+    sums = reference.dequantize(unit, 0).reshape(1, 8, 2, 32).sum(-1)
+    np.testing.assert_array_equal(reference.to_numpy(mx.grad(total)(made.scales)), sums)
+
+
 @pytest.mark.parametrize("format", [MXFP4, NVFP4], ids=str)
 def test_one_matrix_in_a_float_format(engine, rng, format):
     made = problems.weights(rng, (1, 48, 64), format)
