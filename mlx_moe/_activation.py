@@ -1,6 +1,7 @@
 """The activations between an expert's projections."""
 
 import math
+import sys
 
 # In the order of the kernels' enumeration, after the identity, with each one's defaults.
 _KINDS: dict[str, dict[str, float | None]] = {
@@ -47,7 +48,9 @@ class Activation:
                 known = " and ".join(defaults) or "none"
                 raise ValueError(f"activation {kind!r} has no parameter {name!r}: it takes {known}")
             may_be_none = name in ("limit", "linear_beta")
-            is_number = isinstance(value, int | float) and not math.isnan(value)
+            is_number = isinstance(value, int | float) and (
+                abs(value) <= sys.float_info.max or abs(value) == math.inf
+            )
             if not (is_number or (value is None and may_be_none)) or (
                 "beta" in name and value == 0
             ):

@@ -8,6 +8,7 @@ import mlx.core as mx
 
 from mlx_moe import _engines, _ext
 from mlx_moe._engines import Stream
+from mlx_moe._signatures import explain, with_plain_numbers
 
 Arguments = tuple[Any, ...]
 MaybeArrays = Sequence[mx.array | None]
@@ -28,8 +29,6 @@ class Op:
             try:
                 built = self.build(path.engine, stream, *arguments)
             except TypeError:
-                from mlx_moe._misuse import explain
-
                 raise explain(self.build, arguments) from None
             if isinstance(built, list):
                 if built:
@@ -40,7 +39,7 @@ class Op:
             if passes(self, path, built, stream, arguments, is_last=path is paths[-1]):
                 return self(stream, *arguments)
         with _engines.on_stream(stream):
-            return self.stock(*arguments)
+            return self.stock(*with_plain_numbers(self.build, arguments))
 
 
 def with_gradient(

@@ -121,6 +121,8 @@ def engine(name: str) -> AbstractContextManager[None]:
     set, such as "cpu:avx2". A CPU engine's name may end in ":int8", which lets it round activations
     to int8 for speed.
     """
+    if not isinstance(name, str):
+        raise ValueError(f"engine: name is {name!r}, but needs to be a str")
     return using(_named(name))
 
 

@@ -63,7 +63,12 @@ struct Launch {
 };
 
 inline void allocate(std::vector<mx::array>& outputs) {
-  for (mx::array& output : outputs) output.set_data(mx::allocator::malloc(output.nbytes()));
+  for (mx::array& output : outputs) {
+    mx::allocator::Data data = mx::allocator::malloc(output.nbytes());
+    // MLX's CPU allocator reports a failure only by a null pointer.
+    if (data.buffer().ptr() == nullptr && output.nbytes() != 0) throw std::bad_alloc();
+    output.set_data(std::move(data));
+  }
 }
 
 // The build has one of the two: metal.cpp on macOS, cuda.cpp elsewhere.

@@ -11,6 +11,7 @@ from mlx_moe._engines import Stream, on_stream
 from mlx_moe._stock import casts as stock
 
 _SAMPLE_ROWS = 141
+_MOST_AXIS = 2**31 - 1
 
 
 def _sample_cast(
@@ -152,7 +153,12 @@ def _as_matrix(stack: mx.array, block_rows: int) -> tuple[mx.array, int]:
     height = max(1, min(block_rows, stack.shape[-2]))
     if missing := -stack.shape[-2] % height:
         stack = mx.pad(stack, [*[(0, 0)] * (stack.ndim - 2), (0, missing), (0, 0)])
-    return stack.reshape(math.prod(stack.shape[:-1]), stack.shape[-1]), height
+    rows = math.prod(stack.shape[:-1])
+    if rows > _MOST_AXIS:
+        raise ValueError(
+            f"the count of rows in a stack is {rows}, but needs to be from 0 to {_MOST_AXIS}"
+        )
+    return stack.reshape(rows, stack.shape[-1]), height
 
 
 def _as_stack(matrix: mx.array, like: tuple[int, ...], height: int) -> mx.array:
