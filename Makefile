@@ -7,7 +7,7 @@ BACKEND ?= cpu
 
 NATIVE := $(shell find csrc metal cuda -type f)
 FORMATTED := $(shell find csrc metal cuda tools tests -name '*.h' -o -name '*.cpp' -o -name '*.metal')
-PYTEST := $(BIN)/python -m pytest -n 2
+PYTEST := $(BIN)/python -m pytest -n 2 --dist loadgroup
 
 .PHONY: run test test-long lint format cross-build clean
 
