@@ -9,6 +9,7 @@ import mlx.core as mx
 from mlx_moe import _engines, _ext
 from mlx_moe._engines import Stream
 from mlx_moe._signatures import explain, with_plain_numbers
+from mlx_moe._weights import Fields
 
 Arguments = tuple[Any, ...]
 MaybeArrays = Sequence[mx.array | None]
@@ -43,12 +44,17 @@ class Op:
 
 
 def with_gradient(
-    outputs: Any, backward: Callable[..., MaybeArrays], inputs: MaybeArrays, stream: Stream
+    outputs: Any,
+    backward: Callable[..., MaybeArrays],
+    inputs: MaybeArrays,
+    stream: Stream,
+    weights: Sequence[Fields] = (),
 ) -> Any:
     """Gives an op's output, or its list of outputs, one gradient with respect to `inputs`.
 
     `backward(cotangent, output, *inputs)` returns a gradient for each input, or None for one that
     has none. It runs on the engine and stream of this call. Absent inputs are passed as None.
+    The codes and one-byte scales of `weights` refuse to be differentiated.
     """
     paths, stream = _engines.resolve(stream)
     is_single = isinstance(outputs, mx.array)
@@ -69,5 +75,6 @@ def with_gradient(
 
     with _engines.on_stream(stream):
         arrays = [array for array in inputs if array is not None]
-        results = _ext.with_gradient(arrays, [outputs] if is_single else outputs, vjp)
+        packed = [a for fields in weights for a in fields[:2] if mx.issubdtype(a.dtype, mx.integer)]
+        results = _ext.with_gradient(arrays, packed, [outputs] if is_single else outputs, vjp)
     return results[0] if is_single else results

@@ -156,7 +156,7 @@ void bind_engines(nb::module_& module) {
       "stream"_a.none());
   module.def(
       "with_gradient",
-      [](const Arrays& inputs, const Arrays& outputs, nb::callable backward) {
+      [](const Arrays& inputs, const Arrays& packed, const Arrays& outputs, nb::callable backward) {
         // Whichever thread evaluates the graph may be the one to drop it.
         const std::shared_ptr<nb::callable> held(new nb::callable(backward), [](nb::callable* own) {
           if (!nb::is_alive()) return;
@@ -168,9 +168,10 @@ void bind_engines(nb::module_& module) {
           const nb::gil_scoped_acquire lock;
           return nb::cast<Arrays>((*held)(primals, cotangents, results));
         };
-        return with_gradient(inputs, outputs, call, mx::default_stream(mx::default_device()));
+        return with_gradient(inputs, packed, outputs, call,
+                             mx::default_stream(mx::default_device()));
       },
-      "inputs"_a, "outputs"_a, "backward"_a);
+      "inputs"_a, "packed"_a, "outputs"_a, "backward"_a);
   module.def("aligned", [](const mx::array& array) {
     return dense(array, 16, mx::default_stream(mx::default_device()));
   });

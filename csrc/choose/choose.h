@@ -15,6 +15,7 @@ struct Problem {
   int experts;
   int slots_per_token;  // A token's slots have different experts, so one token shares no weights.
   int inner;            // The shortest K of the op's products.
+  int lines;            // Weight lines per expert, in the op's first product.
   bool is_float32;
   bool lines_are_columns;
   bool allows_tf32;

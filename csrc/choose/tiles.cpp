@@ -13,6 +13,7 @@ struct Rung {
 };
 
 constexpr double kAny = std::numeric_limits<double>::infinity();
+constexpr int kHopperMultiprocessors = 132;
 constexpr Tile kDirect{};
 constexpr Tile kVector{Loop::vector, 4, 32};
 
@@ -32,6 +33,10 @@ std::vector<Rung> ladder(const Problem& problem) {
              {kAny, {Loop::wgmma, 192, 128, 256, 1, 128}}};
     // The tallest tile runs alone, so nothing hides its start and end, and it needs a long K.
     if (problem.inner < 1536) rungs[4].up_to = kAny;
+    // Too few tiles to fill the GPU: each gets a multiprocessor's memory, to keep more in flight.
+    const int64_t tiles = std::min<int64_t>(problem.slots, problem.experts) * (problem.lines / 64);
+    const double few_rows = tiles <= kHopperMultiprocessors ? 16 : 0;
+    rungs.insert(rungs.begin() + 1, {few_rows, {Loop::wgmma, 16, 64, 256, 1, 128}});
     return rungs;
   }
 

@@ -134,6 +134,7 @@ Arrays gather_qmm(Builder& builder, const mx::array& x, const Weights& weights,
       .layout = {matrix.experts, source_axes}};
   Problem problem = problem_for(builder.engine.kind, type, transpose);
   problem.inner = inner;
+  problem.lines = columns;
   problem.slots_per_token = slots.params().ids_per_source;
   const auto table = plan_and_sort(builder, op, slots, problem);
   const mx::array y = multiply(builder, slots, table, in_whole_runs(matrix, s), nullptr,
@@ -210,6 +211,7 @@ Arrays expert_mlp(Builder& builder, const mx::array& x, const mx::array& ids,
                    .layout = {up.experts, 1}};
   Problem problem = problem_for(builder.engine.kind, x.dtype(), true);
   problem.inner = std::min(up.length, down.length);
+  problem.lines = up.lines * (gate ? 2 : 1);
   problem.slots_per_token = ids.shape(-1);
   const auto table = plan_and_sort(builder, op, slots, problem);
 

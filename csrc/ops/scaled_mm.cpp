@@ -84,6 +84,7 @@ Arrays scaled_mm(Builder& builder, const mx::array& a, const MaybeArray& a_scale
                          .layout = {matrix.experts, 1}};
   Problem problem = problem_for(builder.engine.kind, x.dtype(), true);
   problem.inner = matrix.length;
+  problem.lines = matrix.lines;
   const auto table = plan_and_sort(builder, op, slots, problem);
   return {multiply(builder, slots, table, in_whole_runs(matrix, s), nullptr, row_scales,
                    {.out_type = type})};

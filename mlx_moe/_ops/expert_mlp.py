@@ -121,5 +121,5 @@ def _differentiable(y: mx.array, arguments: Arguments, stream: Stream) -> mx.arr
         by_input = dict(zip(floats, gradients, strict=True))
         return [by_input.get(i) for i in range(len(arrays))]
 
-    result: mx.array = with_gradient(y, backward, inputs, stream)
+    result: mx.array = with_gradient(y, backward, inputs, stream, [f for f in arguments[3:6] if f])
     return result

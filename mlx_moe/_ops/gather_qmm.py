@@ -78,6 +78,7 @@ def multiply(
         lambda cotangent, _, *inputs: _gradients(cotangent, *split(*inputs)),
         (x, *fields[:3], fields[7], left, right),
         stream,
+        [fields],
     )
     return result
 

@@ -124,6 +124,24 @@ def test_expert_mlp(engine, rng, dtype):
     check_gradients(engine, rng, ours, plain, primals, dtype)
 
 
+def test_packed_arrays_refuse_a_gradient(engine, rng):
+    layer, (x, ids, _) = (
+        problems.layer(rng, 4, 64, 64, (MXFP4,) * 3),
+        problems.routed(rng, 2, 2, 4, 64),
+    )
+    up = layer["up"]
+
+    def through_layer(scales):
+        return mlx_moe.expert_mlp(x, ids, None, **layer | {"up": replace(up, scales=scales)}).sum()
+
+    def through_product(w):
+        return mlx_moe.gather_qmm(x, w, up.scales, mode="mxfp4").sum()
+
+    for loss, array in ((through_layer, up.scales), (through_product, up.weight)):
+        with pytest.raises(ValueError, match="no gradient"):
+            mx.grad(loss)(array)
+
+
 def test_ids_that_come_from_a_differentiated_router(engine, rng):
     layer, x = problems.layer(rng, 4, 128, 64), normal(rng, 3, 128)
 

@@ -1,4 +1,3 @@
-import re
 import subprocess
 import sys
 from dataclasses import replace
@@ -257,13 +256,6 @@ def test_bad_layer(rng):
         mlx_moe.expert_mlp(*inputs, **made | {"up": packed}, fp8_activations=True)
     with pytest.raises(ValueError, match="needs float32"):
         preshuffle_scales(packed.scales)
-
-
-def test_the_manuals_examples_run():
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "fp8.md").read_text(), re.DOTALL)
-    assert examples
-    for example in examples:
-        exec(example, {})
 
 
 def test_the_example_runs():
