@@ -86,6 +86,11 @@ def test_counters():
     assert (record.matrix_instructions, record.threadgroup_bytes) == (5 * 2 * 3, 256)
 
 
+def test_a_load_that_repeats_the_last_counts_once():
+    _, record = run("y[id] = x[lane] * x[lane] + x[lane + 1];")
+    assert record.loads["x"] == 64 * 2 * 4
+
+
 def test_subnormals_flush_by_default_and_only_inside_the_launch():
     tiny = np.full(64, 2.0**-130, np.float32)
     body = "y[id] = x[id] * 1024.0f;"

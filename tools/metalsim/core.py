@@ -37,7 +37,9 @@ def _words(names: str) -> list[tuple[str, type[c_uint64]]]:
 
 
 class Region(ctypes.Structure):
-    _fields_ = _words("base size host writers readers finished lines")
+    _fields_ = _words(
+        "base size host writers readers finished lines bytes_loaded last_load last_loader"
+    )
 
 
 class Fault(ctypes.Structure):
@@ -56,7 +58,7 @@ class Job(ctypes.Structure):
         *_words("seed check_races flush_subnormals tf32 barriers_must_match"),
         *_words("stacks line_pool line_pool_bytes"),
         *_words("threadgroup_stamps threadgroup_stamp_count"),
-        *_words("bytes_loaded bytes_stored matrix_instructions"),
+        *_words("bytes_stored matrix_instructions"),
         ("fault", Fault),
         ("regions", Region * 256),
     )

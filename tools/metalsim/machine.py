@@ -84,7 +84,10 @@ def execute(launch: Launch, options: Options = _DEFAULTS) -> LaunchRecord:
             grid=launch.grid,
             threads=math.prod(threads),
             threadgroup_bytes=_threadgroup_bytes(kernel),
-            bytes_loaded=job.bytes_loaded,
+            loads={
+                name: job.regions[index + 1].bytes_loaded
+                for index, name in kernel.buffer_names.items()
+            },
             bytes_stored=job.bytes_stored,
             matrix_instructions=job.matrix_instructions,
         )

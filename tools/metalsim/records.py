@@ -82,14 +82,19 @@ class Options:
 @dataclass(frozen=True)
 class LaunchRecord:
     """What a launch did. The byte counts sum every thread's accesses to device memory as the source
-    spells them, before any cache or optimisation. They are not times."""
+    spells them, before any cache. A load that repeats the thread's last one counts once."""
 
     name: str
     entry: str
     grid: Size
     threads: int
     threadgroup_bytes: int
-    bytes_loaded: int
+    loads: Mapping[str, int]
+    """Bytes, by the name of the kernel's parameter."""
     bytes_stored: int
     matrix_instructions: int
     """Per SIMD group: 8 x 8 x 8 on the simdgroup engine, and 16 x 32 x 16 on NAX."""
+
+    @property
+    def bytes_loaded(self) -> int:
+        return sum(self.loads.values())

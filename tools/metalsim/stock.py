@@ -67,6 +67,16 @@ class _Dispatch:
     constants: dict[int, bool]
 
 
+def product(
+    problem: Problem, engine: str, options: Options, *, is_sorted: bool
+) -> tuple[mx.array, LaunchRecord]:
+    """The kernel that `mx.gather_qmm` picks on a GPU whose best engine is `engine`."""
+    experts, m, _, _ = problem.sizes
+    if is_sorted and m >= 16 and m // experts >= 4:
+        return sorted_product(problem, engine, options)
+    return product_per_row(problem, options)
+
+
 def sorted_product(
     problem: Problem, engine: str, options: Options, package: Path = INSTALLED
 ) -> tuple[mx.array, LaunchRecord]:
@@ -157,7 +167,9 @@ def _run(problem: Problem, dispatch: _Dispatch, options: Options) -> tuple[mx.ar
 def _input_buffer(value: Any) -> Buffer:
     if isinstance(value, int):
         return Buffer.of_bytes(struct.pack("i", value))
-    return Buffer.of(np.array(value.view(mx.uint8)) if isinstance(value, mx.array) else value)
+    return Buffer.of(
+        np.ascontiguousarray(value.view(mx.uint8) if isinstance(value, mx.array) else value)
+    )
 
 
 @cache

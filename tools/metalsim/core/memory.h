@@ -122,9 +122,25 @@ METALSIM_INLINE void track_output(Access access) {
   for (u64 offset = access.offset(); offset < end; ++offset) track_within_line(access, offset, 1);
 }
 
+inline u64 threadgroups_started;
+
+// A source may name one word again for each code in it, which any compiler makes a single load.
+METALSIM_INLINE void count(Access access) {
+  if (access.use != Use::load) {
+    job.bytes_stored += access.size;
+    return;
+  }
+  Region& region = access.region();
+  const u64 loader = threadgroups_started << 32 | running;
+  if (region.last_load == access.address && region.last_loader == loader) return;
+  region.last_load = access.address;
+  region.last_loader = loader;
+  region.bytes_loaded += access.size;
+}
+
 METALSIM_INLINE void* access_device(Access access) {
   u8* host = locate(access);
-  (access.use == Use::load ? job.bytes_loaded : job.bytes_stored) += access.size;
+  count(access);
   if (access.region().finished) {
     track_output(access);
   } else {
@@ -150,6 +166,7 @@ METALSIM_INLINE void* access_threadgroup(Access access) {
 }
 
 inline void start_threadgroup_memory() {
+  ++threadgroups_started;
   lines_in_use = 0;
   device_order.start_threadgroup();
   threadgroup_order.start_threadgroup();

@@ -29,6 +29,9 @@ struct Region {
   Stamp* readers;
   u64* finished;  // Outputs: one bit per byte that an earlier threadgroup wrote.
   u32* lines;     // Outputs: per 64 bytes, the running threadgroup's Line, counted from 1.
+  u64 bytes_loaded;
+  u64 last_load;  // The latest load's address, and the thread that made it.
+  u64 last_loader;
 };
 
 enum class FaultKind : u64 {
@@ -75,7 +78,6 @@ struct Job {
   u64 line_pool_bytes;
   Stamp* threadgroup_stamps;
   u64 threadgroup_stamp_count;
-  u64 bytes_loaded;
   u64 bytes_stored;
   u64 matrix_instructions;
   Fault fault;
