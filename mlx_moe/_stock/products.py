@@ -22,7 +22,7 @@ def integer_codes(w: mx.array, bits: int) -> mx.array:
     """The codes of affine weights, in float32."""
     if 32 % bits == 0:
         # On CUDA, MLX dequantizes 1-bit codes wrongly.
-        codes = (w[..., None] >> mx.arange(0, 32, bits, dtype=mx.uint32)) & (2**bits - 1)
+        codes: mx.array = (w[..., None] >> mx.arange(0, 32, bits, dtype=mx.uint32)) & (2**bits - 1)
         return codes.flatten(-2).astype(mx.float32)
     groups = (*w.shape[:-1], w.shape[-1] // bits)
     return mx.dequantize(w, mx.ones(groups), mx.zeros(groups), 32, bits)

@@ -109,5 +109,6 @@ def test_source_archive_runs(source, environment, tmp_path_factory):
 
 
 def test_git_url_runs(source, environment):
-    environment.install(f"git+{source.as_uri()}")
+    # Older releases of pip refuse a URL with no host.
+    environment.install(f"git+file://localhost{source}")
     environment.check_compare()

@@ -14,12 +14,13 @@ import numpy as np
 import pytest
 from support import problems
 from support.poison import poisoned
-from support.targets import Target
+from support.targets import entered
 
 import mlx_moe
 from mlx_moe import Activation, ExpertWeights, PreshuffledScales, Routing
 from stress.isolation import isolated
 
+REAL_ENGINES = (*mlx_moe.engines(), "stock")
 DTYPES = (
     *problems.DTYPES,
     *(mx.bool_, mx.int8, mx.uint8, mx.int16, mx.int32, mx.uint32, mx.int64, mx.uint64),
@@ -166,11 +167,17 @@ def test_every_public_name_is_fuzzed():
     assert {name for name, _ in valid_calls()} | others == set(mlx_moe.__all__)
 
 
-@pytest.mark.parametrize("name", [*mlx_moe.engines(), "stock"])
-@pytest.mark.parametrize("turns", [40, pytest.param(1000, marks=pytest.mark.long)])
+@pytest.mark.parametrize(
+    ("name", "turns"),
+    [
+        *((name, 40) for name in REAL_ENGINES),
+        *(pytest.param(name, 1000, marks=pytest.mark.long) for name in REAL_ENGINES),
+        pytest.param("sim:simdgroup", 100, marks=pytest.mark.long),
+    ],
+)
 @isolated
 def test_spoiled_arguments(name, turns):
     chance, calls = random.Random(turns), valid_calls()
-    with mlx_moe.engine(name):
-        outcomes = [attempt(*call, chance, Target(name)) for call in calls * turns]
+    with entered(name) as target:
+        outcomes = [attempt(*call, chance, target) for call in calls * turns]
     assert 0.1 < np.mean(outcomes) < 0.9, "the fuzz needs both results and refusals"
