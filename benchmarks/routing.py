@@ -12,6 +12,8 @@ from mlx_moe._bench.machine import Limits
 from mlx_moe._bench.timing import seconds_per_call
 
 EXPERTS, TOP_K, WIDTH = 128, 8, 2048
+# Every call's output is kept until its chain ends.
+HELD_BYTES = 2**33 if mx.cuda.is_available() else 2**30
 Job = Callable[..., Any]
 
 
@@ -59,8 +61,7 @@ def _time(name: str, job: Job, arguments: tuple[Any, ...], budget: float) -> dic
         tolerance = 2.0**-7 if mx.issubdtype(ours.dtype, mx.floating) else 0
         if not mx.allclose(ours, theirs, rtol=tolerance, atol=0).item():
             raise SystemExit(f"{name}: the results differ")
-    # Every call's output is kept until the chain ends.
-    longest = max(1, min(48, 2**32 // sum(array.nbytes for array in results[0]) // 4))
+    longest = max(1, min(48, HELD_BYTES // sum(array.nbytes for array in results[0])))
     del results
     chains = {
         "ours": lambda count: [job(*arguments) for _ in range(count)],

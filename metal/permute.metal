@@ -14,18 +14,20 @@ template <typename Word>
                         uint lane [[thread_index_in_simdgroup]]) {
   const PermuteParams p = params;
   const int width = p.row_bytes / int(sizeof(Word));
-  const long size = long(p.rows) * width;
   const long first =
       flat_position(group) * (kWordsPerThread * kRowThreads) + long(simd * kSimdSize + lane);
 
   // Each loop's loads are in flight together.
   long from[kWordsPerThread];
+  long to[kWordsPerThread];
   MOE_UNROLL
   for (int i = 0; i < kWordsPerThread; i++) {
-    const Quotient place = divided(first + i * kRowThreads, width);
-    const int source =
-        place.whole < p.rows ? checked_id(table, 1, int(place.whole), p.sources) : -1;
-    from[i] = source < 0 ? -1 : long(source) * width + place.rest;
+    const Quotient in_span = divided(first + i * kRowThreads, p.span);
+    const Quotient place = divided(in_span.whole, p.rows);
+    const long column = place.whole * p.span + in_span.rest;
+    const int source = column < width ? checked_id(table, 1, place.rest, p.sources) : -1;
+    from[i] = source < 0 ? -1 : long(source) * width + column;
+    to[i] = column < width ? long(place.rest) * width + column : -1;
   }
   Word words[kWordsPerThread] = {};
   MOE_UNROLL
@@ -34,7 +36,7 @@ template <typename Word>
   }
   MOE_UNROLL
   for (int i = 0; i < kWordsPerThread; i++) {
-    if (first + i * kRowThreads < size) out[first + i * kRowThreads] = words[i];
+    if (to[i] >= 0) out[to[i]] = words[i];
   }
 }
 

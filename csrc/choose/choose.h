@@ -33,6 +33,9 @@ bool choose_counts_first(int64_t slots);
 // Slots per threadgroup of the sort.
 int choose_sort_chunk(int slots, int experts, bool counts_first);
 
+// Bytes of each row that permute copies in one pass over the rows.
+int choose_copy_span(int sources, int rows, int row_bytes);
+
 struct Split {
   int slot_ways;
   int k_ways;

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <bit>
 
 #include "csrc/choose/choose.h"
 #include "metal/portable/routing_params.h"
@@ -15,6 +16,14 @@ int choose_sort_chunk(int slots, int experts, bool counts_first) {
       counts_first ? std::clamp<int64_t>(4 * int64_t(slots) / experts, 1, 128) : 16;
   const int64_t turns = (slots + most * kSortThreads - 1) / (most * kSortThreads);
   return int(std::max<int64_t>(turns, 1) * kSortThreads);
+}
+
+int choose_copy_span(int sources, int rows, int row_bytes) {
+  // A source is read once for each of its slots, and a narrow pass finds it in cache again.
+  constexpr uint64_t kCacheBytes = 4 << 20, kNarrowest = 256;
+  if (rows < 2 * int64_t(sources) || sources == 0) return row_bytes;
+  return int(
+      std::min<uint64_t>(row_bytes, std::max(std::bit_floor(kCacheBytes / sources), kNarrowest)));
 }
 
 Split choose_split(const ProductParams& p, const Format& format, bool lines_are_columns,

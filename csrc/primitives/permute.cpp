@@ -1,5 +1,6 @@
 #include "csrc/primitives/permute.h"
 
+#include "csrc/choose/choose.h"
 #include "csrc/cpu/routing.h"
 #include "csrc/primitives/types.h"
 
@@ -35,12 +36,14 @@ struct Permute {
 
   PermuteParams params(const Operands& in) const {
     const int bytes = row_bytes(*in[kX], source_axes);
-    return {int(in[kTable]->size()), int(in[kX]->nbytes() / bytes), bytes};
+    const int sources = int(in[kX]->nbytes() / bytes), rows = int(in[kTable]->size());
+    return {rows, sources, bytes, choose_copy_span(sources, rows, bytes) / word_bytes};
   }
 
-  Dispatch dispatch(const Operands& in, const std::vector<mx::array>& out) const {
-    const int64_t words = out[0].nbytes() / word_bytes;
-    return {params(in), ceil_div(words, kWordsPerThread * kRowThreads), kRowThreads};
+  Dispatch dispatch(const Operands& in, const std::vector<mx::array>&) const {
+    const PermuteParams p = params(in);
+    const int64_t words = p.rows * ceil_div(p.row_bytes / word_bytes, p.span) * p.span;
+    return {p, ceil_div(words, kWordsPerThread * kRowThreads), kRowThreads};
   }
 
   std::function<void()> cpu_task(const Operands& in, std::vector<mx::array>& out,

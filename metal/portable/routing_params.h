@@ -30,6 +30,7 @@ struct PermuteParams {
   int rows;
   int sources;
   int row_bytes;
+  int span;  // Words of a row that the GPU copies from all rows before it takes the next ones.
 };
 
 // y[t] = the sum over kept slots s of token t of weights[s] * rows[slot_to_row[s]]

@@ -54,6 +54,11 @@ def test_permute_moves_any_type(engine, rng, dtype, row):
     check_permute(engine, evaluated(rng.integers(0, 200, (45, *row)), dtype), table(rng))
 
 
+def test_a_large_x_is_copied_in_passes(engine, rng):
+    routing = mlx_moe.sort_experts(skewed_ids(rng, (1100, 2), 6), 6)
+    check_permute(engine, normal(rng, 1100, 4104), routing)
+
+
 def test_weights_travel_with_their_rows(engine, rng):
     check_permute(engine, normal(rng, 45, 3, dtype=mx.float32), table(rng), per_slot=True)
 
