@@ -50,6 +50,9 @@ struct NaxEngine {
   template <typename P>
   MOE_FUNC static void run(const thread Tile<P>& tile, threadgroup uint4* staged, int simd,
                            int lane) {
+    // As in MLX's kernel, a thread decodes 32 codes for each scale, where formats and tile allow.
+    constexpr bool kIsLong = P::kLinesAreColumns && Lines * Depth >= kThreads * P::kRun;
+    constexpr int kRun = kIsLong ? P::kRun : kShortRun;
     const short2 coordinates = Fragment::get_coord();
     const int first_row = simd / 2 * 16;
     const int first_line = simd % 2 * (Lines / 2);
@@ -61,7 +64,7 @@ struct NaxEngine {
     for (short i = 0; i < kDown; i++) strips[i].clear();
 
     for (int first_k = 0; first_k < tile.inner; first_k += Depth) {
-      Stage::template weights<Lines>(tile, first_k, staged, simd * kSimdSize + lane);
+      Stage::template weights<Lines, kRun>(tile, first_k, staged, simd * kSimdSize + lane);
       threadgroup_barrier(mem_flags::mem_threadgroup);
       const int depth = first_row < tile.rows ? min(int(Depth), tile.inner - first_k) : 0;
       for (int k = 0; k < depth; k += 16 * kDeep) {

@@ -25,7 +25,7 @@ struct StagedEngine {
     sums.start(simd, lane);
     for (int k = 0; k < tile.inner; k += Depth) {
       Stage::rows_of_x(tile, rows, k, staged, thread_index);
-      Stage::template weights<Lines>(tile, k, staged_weights, thread_index);
+      Stage::template weights<Lines, kShortRun>(tile, k, staged_weights, thread_index);
       threadgroup_barrier(mem_flags::mem_threadgroup);
       sums.template add<Depth, Stage::kStride>(
           reinterpret_cast<const threadgroup X*>(staged),

@@ -113,7 +113,7 @@ template <typename P, int Rows>
 struct Dots {
   using X = typename P::X;
   static MOE_CONSTANT int kColumns = kLinesPerLane / P::kSides;
-  static MOE_CONSTANT int kRun = P::Up::kRun < P::Gate::kRun ? P::Up::kRun : P::Gate::kRun;
+  static MOE_CONSTANT int kRun = P::kRun;
 
   const device X* rows[Rows];
   LineSums<typename P::Up, X, Rows, kColumns, kRun> up;

@@ -109,6 +109,8 @@ struct Product {
   static MOE_CONSTANT bool kLinesAreColumns = LinesAreColumns;
   // Weight lines that one output column takes.
   static MOE_CONSTANT int kSides = Gated ? 2 : 1;
+  // The longest run of codes that suits both formats.
+  static MOE_CONSTANT int kRun = Up::kRun < Gate::kRun ? Up::kRun : Gate::kRun;
 
   MOE_FUNC static Out output(float gate, float up, ActivationParams p) {
     return static_cast<Out>(activate<Kind, ShaderMath>(Gated ? gate : up, Gated ? up : 1.0f, p));
