@@ -5,14 +5,16 @@ These are counts, never times. docs/counts.md says what is counted and how the l
 
 import argparse
 import sys
-from dataclasses import dataclass, replace
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
 import mlx.core as mx
 import numpy as np
 
 import mlx_moe
-from mlx_moe._bench.layers import MODELS, Layer
+from mlx_moe._bench.layers import Layer, Model
 
 sys.path.append(str(Path(__file__).parents[1] / "tools"))
 from metalsim import LaunchRecord, Options, simulate, stock
@@ -21,6 +23,8 @@ from report import check
 ENGINES = ("simdgroup", "nax")
 # Experts and tokens. Top-2 of 32 gives an expert as many rows as Qwen3's top-8 of 128 does.
 CASES = ((32, 1), (32, 2), (32, 8), (32, 32), (32, 64), (32, 128), (8, 256), (4, 512))
+# Half of Qwen3-30B's.
+WIDTHS = (1024, 384)
 _TOP_K = 2
 _PRODUCTS_PER_INSTRUCTION = {"simdgroup": 8 * 8 * 8, "nax": 16 * 32 * 16}
 _CODE_BUFFERS = ("w", "gate_codes", "up_codes")
@@ -129,16 +133,17 @@ def _stock_block(
     return step(rows.sum(-2), rows), counts
 
 
-def compare(shrink: int = 2) -> list[Comparison]:
+def compare(
+    widths: Sequence[int] = WIDTHS, cases: Sequence[Sequence[int]] = CASES
+) -> list[Comparison]:
     """Every case on both engines, with each output checked against NumPy."""
-    qwen = MODELS["qwen3-30b"]
-    model = replace(qwen, top_k=_TOP_K, width=qwen.width // shrink, hidden=qwen.hidden // shrink)
+    width, hidden = widths
     comparisons = []
     with mx.stream(mx.cpu):
         mx.random.seed(0)
-        layers = {experts: Layer(replace(model, experts=experts)) for experts in dict(CASES)}
-        for experts, tokens in CASES:
-            layer = layers[experts]
+        layer_of = cache(lambda experts: Layer(Model(experts, _TOP_K, width, hidden)))
+        for experts, tokens in cases:
+            layer = layer_of(experts)
             # Logits this far apart cannot tie, so every path picks the same experts.
             ranks = np.random.default_rng(tokens).random((tokens, experts)).argsort()
             x, logits = layer.inputs(tokens)[0], mx.array(ranks / 8).astype(layer.dtype)
@@ -177,10 +182,10 @@ def _table(comparisons: list[Comparison]) -> str:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--shrink", type=int, choices=(1, 2), default=2, help="divides both of Qwen3's widths"
-    )
-    comparisons = compare(parser.parse_args().shrink)
+    parser.add_argument("--widths", type=int, nargs=2, default=WIDTHS, metavar=("MODEL", "EXPERT"))
+    parser.add_argument("--case", type=int, nargs=2, action="append", metavar=("EXPERTS", "TOKENS"))
+    options = parser.parse_args()
+    comparisons = compare(options.widths, options.case or CASES)
     print("Each pair is ours / stock MLX. These are counts from a simulator, never times.\n")
     print(_table(comparisons))
 
