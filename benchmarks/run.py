@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -15,7 +16,8 @@ from report import Row, draw_chart, print_row
 from mlx_moe._bench.layers import MODELS
 from mlx_moe._bench.machine import describe, measure_limits
 
-SUITES = ("layer", "formats", "routing")
+SUITES = ("layer", "formats", "routing", "fp8")
+HERE = Path(__file__).parent
 
 
 def parse() -> argparse.Namespace:
@@ -40,6 +42,7 @@ def parse() -> argparse.Namespace:
     )
     parser.add_argument("--budget", type=float, default=0.2, help="seconds for each measurement")
     parser.add_argument("--torch", action="store_true", help="add PyTorch's grouped products")
+    parser.add_argument("--ggml", metavar="LIBRARY", help="add ggml, given its libggml-cpu")
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"))
     options = parser.parse_args()
     if unknown := set(options.suites) - set(SUITES):
@@ -62,7 +65,8 @@ def main() -> int:
     }
     options.out.mkdir(parents=True, exist_ok=True)
     results: dict[str, list[Row]] = {}
-    for name in options.suites or SUITES:
+    wanted = options.suites or SUITES
+    for name in (name for name in wanted if name in suites):
         rows = results[name] = []
         for row in suites[name]:
             print_row(row, rows[-1] if rows else None)
@@ -71,7 +75,11 @@ def main() -> int:
             (options.out / "results.json").write_text(json.dumps(report, indent=1))
     if "layer" in results:
         draw_chart(results["layer"], machine["chip"], options.out / "speedup.svg")
-    return 0
+
+    # These print their own tables.
+    scripts = [["fp8.py", *["--torch"] * options.torch]] if "fp8" in wanted else []
+    scripts += [["ggml/against_ggml.py", options.ggml]] if options.ggml else []
+    return max((subprocess.call([sys.executable, HERE / s[0], *s[1:]]) for s in scripts), default=0)
 
 
 if __name__ == "__main__":

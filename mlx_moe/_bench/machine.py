@@ -1,7 +1,9 @@
 """What this machine is, and how fast it can go."""
 
+import functools
 import platform
 import timeit
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from importlib import metadata
@@ -12,7 +14,7 @@ import numpy as np
 
 import mlx_moe
 from mlx_moe import _ext
-from mlx_moe._bench.timing import seconds_per_call
+from mlx_moe._bench.timing import Chain, seconds_per_call
 from mlx_moe._built_for import MLX_VERSION
 
 
@@ -43,17 +45,16 @@ def measure_limits(device: mx.DeviceType) -> Limits:
     if device == mx.cpu:
         return _cpu_limits()
     size = 4096
+
+    def chain(step: Callable[[mx.array], mx.array], start: mx.array) -> Chain:
+        return lambda count: functools.reduce(lambda array, _: step(array), range(count), start)
+
     with mx.stream(device):
-        values = mx.random.normal((2**26,))
-        matrix = mx.random.normal((size, size), mx.bfloat16)
+        values = mx.random.normal((2**27,))
+        matrix = (mx.random.normal((size, size)) * size**-0.5).astype(mx.bfloat16)
         mx.eval(values, matrix)
-        seconds = seconds_per_call(
-            {
-                "copy": lambda count: [-values for _ in range(count)],
-                "product": lambda count: [matrix @ matrix.T for _ in range(count)],
-            },
-            longest=8,
-        )
+        product = chain(lambda array: array @ matrix.T, matrix)
+        seconds = seconds_per_call({"copy": chain(mx.negative, values), "product": product}, 0.3)
     return Limits(2 * values.nbytes / seconds["copy"], 2 * size**3 / seconds["product"])
 
 
