@@ -54,9 +54,11 @@ def main() -> int:
     options = parse()
     limits = measure_limits(mx.default_device().type)
     machine = describe()
+    speed = limits.operations_per_second
     print(
-        f"{machine['chip']}: copies {limits.bytes_per_second / 1e9:.0f} GB/s,"
-        f" multiplies {limits.operations_per_second / 1e12:.2f} TFLOP/s. Times in microseconds."
+        f"{machine['chip']}: copies {limits.bytes_per_second / 1e9:.0f} GB/s"
+        + (f", multiplies {speed / 1e12:.0f} TFLOP/s" if speed else "")
+        + ". Times in microseconds."
     )
     suites: dict[str, Iterator[Row]] = {
         "layer": layer.rows(options, limits),

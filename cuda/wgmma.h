@@ -7,6 +7,14 @@
 
 namespace moe {
 
+// The hidden activation is rounded to 16 bits here, far above these functions' error. With the
+// exact ones, the epilogue of a tall tile takes a quarter as many instructions as its loop.
+struct QuickMath {
+  MOE_FUNC static float exp(float value) { return __expf(value); }
+  MOE_FUNC static float tanh(float value) { return tanhf(value); }
+  MOE_FUNC static float divide(float top, float bottom) { return __fdividef(top, bottom); }
+};
+
 // One warpgroup multiplies each 64 lines. `Copiers` more threads feed them, or with none they feed
 // themselves. `Bytes` of shared memory hold as many steps along K as fit.
 template <typename X, int Rows, int Lines, int MostDepth, int Copiers, int Bytes, int LineAlignment>
@@ -217,8 +225,8 @@ struct WgmmaEngine {
       Out* row = turned + index * kStride;
       const float upper = first.of(sums[i / 2 * 4 + i % 2]) * tile.row_factor(index);
       const float lower = second.of(sums[i / 2 * 4 + i % 2 + 2]) * tile.row_factor(index);
-      row[other] = P::output(upper, lower, tile.activation);
-      if (!P::kGated) row[column] = P::output(0.0f, upper, tile.activation);
+      row[other] = P::template output<QuickMath>(upper, lower, tile.activation);
+      if (!P::kGated) row[column] = P::template output<QuickMath>(0.0f, upper, tile.activation);
     }
     hopper::meet_first<kMultipliers>();
 

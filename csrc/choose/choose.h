@@ -28,6 +28,9 @@ Plan choose_plan(const Problem& problem);
 // these, and so may a tuner.
 std::vector<Tile> candidate_tiles(const Problem& problem);
 
+// An op's products share one table, and so a tile's rows. A short one may want its other sizes.
+Tile fitted_to_depth(const Tile& tile, int inner);
+
 bool choose_counts_first(int64_t slots);
 
 // Slots per threadgroup of the sort.

@@ -16,6 +16,7 @@ constexpr double kAny = std::numeric_limits<double>::infinity();
 constexpr int kHopperMultiprocessors = 132;
 constexpr Tile kDirect{};
 constexpr Tile kVector{Loop::vector, 4, 32};
+constexpr Tile kWideHopperTile{Loop::wgmma, 128, 192, 128, 1, 128};
 
 // The Apple rungs follow MLX's own choices and others' measurements, never CUDA timings. MLX moves
 // to tiles at four rows per expert, and its NAX tile grows from 32 to 64 rows at 64.
@@ -25,14 +26,14 @@ std::vector<Rung> ladder(const Problem& problem) {
 
   if (problem.engine == EngineKind::cuda && problem.has_wgmma && problem.lines_are_columns &&
       !problem.is_float32) {
+    // The tallest tile runs alone, so nothing hides its start and end, and it needs a long K.
     rungs = {{0.3, kDirect},
              {2.5, {Loop::wgmma, 8, 64, 256, 5}},
              {10, {Loop::wgmma, 16, 64, 256, 4}},
              {20, {Loop::wgmma, 32, 128, 256, 2}},
              {80, {Loop::wgmma, 96, 128, 256, 2}},
+             {problem.inner < 1536 ? kAny : 0, kWideHopperTile},
              {kAny, {Loop::wgmma, 192, 128, 256, 1, 128}}};
-    // The tallest tile runs alone, so nothing hides its start and end, and it needs a long K.
-    if (problem.inner < 1536) rungs[4].up_to = kAny;
     // Too few tiles to fill the GPU: each gets a multiprocessor's memory, to keep more in flight.
     const int64_t tiles = std::min<int64_t>(problem.slots, problem.experts) * (problem.lines / 64);
     const double few_rows = tiles <= kHopperMultiprocessors ? 16 : 0;
@@ -71,6 +72,10 @@ std::vector<Tile> candidate_tiles(const Problem& problem) {
   std::vector<Tile> tiles;
   for (const Rung& rung : ladder(problem)) tiles.push_back(rung.tile);
   return tiles;
+}
+
+Tile fitted_to_depth(const Tile& tile, int inner) {
+  return tile == kWideHopperTile && inner <= 1024 ? Tile{Loop::wgmma, 128, 128, 128, 2} : tile;
 }
 
 int choose_band(const SlotParams& slots, const Tile& tile) {

@@ -186,7 +186,7 @@ mx::array multiply(Builder& builder, const SlotArrays& slots, const std::optiona
                    const Matrix& up, const Matrix* gate, const MaybeArray& weights,
                    const ProductOptions& options) {
   const Product op{.layout = slots.layout,
-                   .tile = table ? builder.plan.tile : Tile{},
+                   .tile = table ? fitted_to_depth(builder.plan.tile, up.length) : Tile{},
                    .up_format = up.format,
                    .gate_format = gate ? std::optional(gate->format) : std::nullopt,
                    .lines_are_columns = options.lines_are_columns,

@@ -112,8 +112,9 @@ struct Product {
   // The longest run of codes that suits both formats.
   static MOE_CONSTANT int kRun = Up::kRun < Gate::kRun ? Up::kRun : Gate::kRun;
 
+  template <typename Math = ShaderMath>
   MOE_FUNC static Out output(float gate, float up, ActivationParams p) {
-    return static_cast<Out>(activate<Kind, ShaderMath>(Gated ? gate : up, Gated ? up : 1.0f, p));
+    return static_cast<Out>(activate<Kind, Math>(Gated ? gate : up, Gated ? up : 1.0f, p));
   }
 
   template <typename F>

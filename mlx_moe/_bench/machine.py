@@ -35,10 +35,11 @@ def describe() -> dict[str, Any]:
 @dataclass(frozen=True)
 class Limits:
     bytes_per_second: float  # Of a large copy, counting what is read and what is written.
-    operations_per_second: float  # Of a large dense product.
+    operations_per_second: float | None  # Of a large dense product, on a GPU.
 
     def floor(self, moved_bytes: float, operations: float = 0) -> float:
-        return max(moved_bytes / self.bytes_per_second, operations / self.operations_per_second)
+        arithmetic = operations / self.operations_per_second if self.operations_per_second else 0
+        return max(moved_bytes / self.bytes_per_second, arithmetic)
 
 
 def measure_limits(device: mx.DeviceType) -> Limits:
@@ -59,11 +60,10 @@ def measure_limits(device: mx.DeviceType) -> Limits:
 
 
 def _cpu_limits() -> Limits:
-    """Through NumPy, since MLX's own operations use one core."""
-    threads, size = _ext.thread_count(), 1024
-    source, target = np.ones((2, threads, 2**27 // threads), np.uint8)
-    matrix = np.ones((size, size), np.float32)
+    """Through NumPy, since MLX's own operations use one core. A plain read can beat a copy."""
+    threads = _ext.thread_count()
+    source, target = np.ones((2, threads, 2**28 // threads), np.uint8)
     with ThreadPoolExecutor(threads) as pool:
         copies = timeit.repeat(lambda: list(pool.map(np.copyto, target, source)), number=1)
-    products = timeit.repeat(lambda: matrix @ matrix.copy(), number=1)
-    return Limits(2 * source.nbytes / min(copies), 2 * size**3 / min(products))
+        reads = timeit.repeat(lambda: list(pool.map(np.max, source)), number=1)
+    return Limits(source.nbytes / min(min(copies) / 2, min(reads)), None)

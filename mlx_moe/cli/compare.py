@@ -94,7 +94,7 @@ def _table(report: dict[str, Any], results: list[Result]) -> str:
     lines += [
         "",
         "error: the last token's, against NumPy. vs: the largest difference of any token.",
-        "of limit: speed as a share of this device's copy bandwidth, or of its best dense product.",
+        "of limit: speed as a share of the device's memory bandwidth, or of a GPU's dense product.",
     ]
     return "\n".join(lines)
 

@@ -147,6 +147,6 @@ def test_every_height_of_a_short_tile(engine, tile, rng):
     """Engines pick a shorter loop for an expert's last rows, so each step in height gets one."""
     counts = [1, 2, 3, 8, 9, 16, 17, 33, 49, 65, 81, 97, 129, 161, 192, 193]
     ids = evaluated(rng.permutation(np.repeat(np.arange(len(counts)), counts))[:, None])
-    layer = problems.layer(rng, len(counts), 576, 64)
+    layer = problems.layer(rng, len(counts), 1088, 64)
     with tile():
-        check_layer(engine, problems.normal(rng, ids.size, 576), ids, None, **layer)
+        check_layer(engine, problems.normal(rng, ids.size, 1088), ids, None, **layer)
