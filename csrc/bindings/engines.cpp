@@ -67,10 +67,12 @@ void bind_plans(nb::module_& module) {
       .def_ro("counts_first", &Plan::counts_first);
   module.def(
       "candidate_tiles",
-      [](EngineKind engine, mx::Dtype type, bool transpose) {
-        return candidate_tiles(problem_for(engine, type, transpose));
+      [](EngineKind engine, mx::Dtype type, bool transpose, std::optional<bool> has_wgmma) {
+        Problem problem = problem_for(engine, type, transpose);
+        problem.has_wgmma = has_wgmma.value_or(problem.has_wgmma);
+        return candidate_tiles(problem);
       },
-      "engine"_a, "dtype"_a, "transpose"_a);
+      "engine"_a, "dtype"_a, "transpose"_a, "has_wgmma"_a = nb::none());
 }
 
 void bind_launches(nb::module_& module) {
@@ -79,6 +81,7 @@ void bind_launches(nb::module_& module) {
       .def_ro("name", &Kernel::name)
       .def_rw("passed_check", &Kernel::passed_check)
       .def("prepare", &prepare_for_gpu)
+      .def_ro("source", &Kernel::source)
       .def("cuda_source", [](const Kernel& kernel, int buffers) {
         const CudaSource source = cuda_source(kernel, buffers);
         return std::pair(source.header, source.body);

@@ -174,7 +174,8 @@ def test_rows_times_columns_past_32_bits(engine):
     per_token = 1 if engine.on_gpu else 5
     tokens = rows // per_token
     routing = mlx_moe.sort_experts((mx.arange(rows)[::-1] % 3).reshape(tokens, per_token), 3)
-    marks = (mx.arange(tokens) % 251).astype(mx.bfloat16)
+    # Small enough that float32 sums a row of their squares exactly.
+    marks = (1 + mx.arange(tokens) % 43).astype(mx.bfloat16)
     x = evaluated(mx.contiguous(mx.broadcast_to(marks[:, None], (tokens, width))))
 
     def check_ends(array, expected):
