@@ -91,7 +91,11 @@ MUTATIONS = {
         *("nax", BAD_IDS, "out of bounds"),
     ),
     "dropped slot summed": (
-        Edit("unpermute.metal", "if (own_rows[b] < 0) continue;", ""),
+        Edit(
+            "unpermute.metal",
+            "if (own_rows[b] < 0) continue;",
+            "if (j + b >= p.slots_per_token) continue;",
+        ),
         *("nax", NAN_WEIGHT, WRONG),
     ),
     "dropped slot's row left unwritten": (
