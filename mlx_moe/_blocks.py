@@ -49,15 +49,17 @@ def checked_size(op: str, name: str, size: Any) -> int:
 
 
 def checked_block(op: str, name: str, block: Any) -> Block:
-    if not isinstance(block, tuple | list) or len(block) != 2 or not all(map(_is_size, block)):
-        raise ValueError(f"{op}: {name} is {block!r}, but needs to be two integers of 1 or more")
-    return int(block[0]), int(block[1])
+    if isinstance(block, (tuple, list)) and len(block) == 2:
+        rows, columns = block
+        if _is_size(rows) and _is_size(columns):
+            return int(rows), int(columns)
+    raise ValueError(f"{op}: {name} is {block!r}, but needs to be two integers of 1 or more")
 
 
 def _is_size(size: Any) -> bool:
-    return (
-        isinstance(size, int | Integral) and not isinstance(size, bool) and 1 <= int(size) < 2**63
-    )
+    if type(size) is int:
+        return 1 <= size < 2**63
+    return isinstance(size, Integral) and not isinstance(size, bool) and _is_size(int(size))
 
 
 def block_counts(shape: tuple[int, ...], block: Block) -> tuple[int, ...]:

@@ -24,7 +24,7 @@ class Op:
     # Small, ragged arguments that need the same kernels, for the check at first use.
     sample: Callable[..., Arguments]
 
-    def __call__(self, stream: Stream, *arguments: Any) -> list[mx.array]:
+    def run(self, stream: Stream, arguments: Arguments) -> list[mx.array]:
         paths, stream = _engines.resolve(stream)
         for path in paths:
             try:
@@ -38,7 +38,7 @@ class Op:
             from mlx_moe._self_check import passes
 
             if passes(self, path, built, stream, arguments, is_last=path is paths[-1]):
-                return self(stream, *arguments)
+                return self.run(stream, arguments)
         with _engines.on_stream(stream):
             return self.stock(*with_plain_numbers(self.build, arguments))
 

@@ -15,7 +15,7 @@ Stream = mx.Stream | mx.Device | mx.DeviceType | None
 _METAL = ("nax", "simdgroup")
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Path:
     """One way to run an op."""
 
@@ -25,7 +25,8 @@ class Path:
     self_checks: bool = False
     plan: _ext.Plan | None = None
     int8_activations: bool = False
-    engine: _ext.Engine = field(init=False, repr=False, compare=False)
+    engine: _ext.Engine = field(init=False, repr=False)
+    needs_gpu: bool = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         kind = _ext.EngineKind[self.name]
@@ -38,10 +39,8 @@ class Path:
             self.int8_activations,
         )
         object.__setattr__(self, "engine", made)
-
-    @property
-    def needs_gpu(self) -> bool:
-        return self.name not in ("cpu", "stock") and not self.simulated
+        needs_gpu = self.name not in ("cpu", "stock") and not self.simulated
+        object.__setattr__(self, "needs_gpu", needs_gpu)
 
 
 # The paths to try, in order. None leaves the choice to each op's stream.
@@ -92,7 +91,7 @@ def resolve(stream: Stream) -> tuple[tuple[Path, ...], Stream]:
     on_gpu = _ext.is_on_gpu(stream)
     if paths is None:
         return _automatic(on_gpu), stream
-    if paths[0].name == "stock" or paths[0].needs_gpu == on_gpu:
+    if paths[0].needs_gpu == on_gpu or paths[0].name == "stock":
         return paths, stream
     if stream is not None:
         raise ValueError(f"engine {paths[0].name!r} cannot run on the stream {stream}")
@@ -110,6 +109,15 @@ def using(choice: Choice) -> Iterator[None]:
     token = _choice.set(choice)
     try:
         yield
+    finally:
+        _choice.reset(token)
+
+
+def call_using(choice: Choice, call: Callable[[], mx.array]) -> mx.array:
+    """`using` for a path that every token takes, where a generator costs as much as the op."""
+    token = _choice.set(choice)
+    try:
+        return call()
     finally:
         _choice.reset(token)
 

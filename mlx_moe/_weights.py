@@ -5,7 +5,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_moe._blocks import Block, checked_block, unwrapped
+from mlx_moe._blocks import Block, PreshuffledScales, checked_block
 
 # What the extension takes: the fields of ExpertWeights in order, then `preshuffled`.
 Fields = tuple[
@@ -53,22 +53,23 @@ class ExpertWeights:
             raise ValueError(
                 f"layer is a {type(layer).__name__} with no scales, but needs to be quantized"
             )
+        weight, scales, biases, group_size, bits, mode, bias, global_scale, *_ = fields_of(layer)
         return cls(
-            layer["weight"],
-            layer["scales"],
-            layer.get("biases"),
-            group_size=layer.group_size,
-            bits=layer.bits,
-            mode=layer.mode,
-            bias=layer.get("bias"),
-            global_scale=layer.get("global_scale"),
+            weight,
+            scales,
+            biases,
+            group_size=group_size,
+            bits=bits,
+            mode=mode,
+            bias=bias,
+            global_scale=global_scale,
         )
 
     def fields(self) -> Fields:
-        scales, preshuffled = unwrapped(self.scales)
+        preshuffled = isinstance(self.scales, PreshuffledScales)
         return (
             self.weight,
-            scales,
+            self.scales.by_group if preshuffled else self.scales,
             self.biases,
             self.group_size,
             self.bits,
@@ -78,6 +79,22 @@ class ExpertWeights:
             None if self.block is None else checked_block("ExpertWeights", "block", self.block),
             preshuffled,
         )
+
+
+def fields_of(layer: Any) -> Fields:
+    """The fields of a layer such as mlx-lm's `QuantizedSwitchLinear`."""
+    return (
+        layer["weight"],
+        layer["scales"],
+        layer.get("biases"),
+        layer.group_size,
+        layer.bits,
+        layer.mode,
+        layer.get("bias"),
+        layer.get("global_scale"),
+        None,
+        False,
+    )
 
 
 def fp8_group(block: Block, length: int) -> int:

@@ -10,10 +10,10 @@ from mlx_moe._activation import Activation
 from mlx_moe._models import activations, unfused
 from mlx_moe._models.swap import Module, Swapped, class_name
 from mlx_moe._models.unfused import LORA, QUANTIZED
-from mlx_moe._ops.expert_mlp import expert_mlp
+from mlx_moe._ops.expert_mlp import from_fields
 from mlx_moe._stock.ids import checked
 from mlx_moe._tuning.winners import Winners
-from mlx_moe._weights import ExpertWeights
+from mlx_moe._weights import fields_of
 
 STOCK_CLASSES = ("switch_layers.SwitchGLU", "switch_layers.SwitchMLP")
 
@@ -52,7 +52,9 @@ def projection_names(layer: Module) -> tuple[str, ...]:
 
 
 def projections(layer: Module) -> list[Module]:
-    return [layer[name] for name in projection_names(layer)]
+    if "gate_proj" in layer:
+        return [layer["gate_proj"], layer["up_proj"], layer["down_proj"]]
+    return [layer["fc1"], layer["fc2"]]
 
 
 def without_lora(leaf: Module) -> Module:
@@ -89,10 +91,15 @@ def _local(
     if layer._share is not None and not without_lora(leaves[0])["weight"].size:
         # A rank with no experts must still depend on x, to join the sum of its gradients.
         return _summed(mx.repeat(0 * x[..., None, :], ids.shape[-1], -2), weights, dtype)
-    activation = activations.recognised(layer.activation, len(leaves) == 3)
-    if activation is not None and all(class_name(leaf) in QUANTIZED for leaf in leaves):
+    # A module finds its children as attributes only after a costly failure.
+    own = layer.get("activation")
+    activation = activations.recognised(layer.activation if own is None else own, len(leaves) == 3)
+    if activation is not None and QUANTIZED.issuperset(map(class_name, leaves)):
+        if layer._winners is None:
+            return fused(layer, leaves, activation, x, ids, weights, dtype)
         call = partial(fused, layer, leaves, activation, x, ids, weights, dtype)
-        return call() if layer._winners is None else layer._winners.run(call, leaves, x, ids)
+        winners: Winners = layer._winners
+        return winners.run(call, leaves, x, ids)
     return _summed(_unfused(layer, leaves, x, ids), weights, dtype)
 
 
@@ -105,19 +112,15 @@ def fused(
     weights: mx.array | None,
     dtype: mx.Dtype | None = None,
 ) -> mx.array:
-    *gate, up, down = map(ExpertWeights.from_module, leaves)
-    if up.biases is not None and up.scales.dtype != x.dtype:
+    gate = fields_of(leaves[0]) if len(leaves) == 3 else None
+    up, down = fields_of(leaves[-2]), fields_of(leaves[-1])
+    _, scales, biases = up[:3]
+    if biases is not None and scales.dtype != x.dtype:
         # Stock promotes too.
-        x = x.astype(mx.result_type(x, up.scales))
+        x = x.astype(mx.result_type(x, scales))
     share = getattr(layer, "_share", None)
-    return expert_mlp(
-        *(x, ids, weights),
-        gate=gate[0] if gate else None,
-        up=up,
-        down=down,
-        activation=activation,
-        expert_map=share and share.expert_map,
-        dtype=dtype,
+    return from_fields(
+        x, ids, weights, (gate, up, down), activation, share and share.expert_map, dtype
     )
 
 

@@ -11,7 +11,7 @@ from mlx_moe._ops.gather_qmm import gather_qmm
 from mlx_moe._stock.products import _SORT_FROM
 from mlx_moe._weights import ExpertWeights, resolved_format
 
-QUANTIZED = ("switch_layers.QuantizedSwitchLinear", "mlx_moe._models.leaves.QuantizedSwitchLinear")
+QUANTIZED = {"switch_layers.QuantizedSwitchLinear", "mlx_moe._models.leaves.QuantizedSwitchLinear"}
 LORA = "mlx_lm.tuner.lora.LoRASwitchLinear"
 
 

@@ -106,11 +106,11 @@ def cast_back(
     """Each of the `codes` [..., N, K] times its block's scale, rounded once to `dtype`."""
     block = checked_block("cast_back", "block", block)
     if not _is_stack(codes) or not isinstance(scales, mx.array):
-        return _decode(stream, codes, scales, block, dtype)[0]
+        return _decode.run(stream, (codes, scales, block, dtype))[0]
     _check_shape("cast_back", "scales", scales, block_counts(codes.shape, block))
     with on_stream(stream):
         matrix, height = _as_matrix(codes, block[0])
-        values = _decode(stream, matrix, scales.flatten(0, -2), (height, block[1]), dtype)[0]
+        values = _decode.run(stream, (matrix, scales.flatten(0, -2), (height, block[1]), dtype))[0]
         return _as_stack(values, codes.shape, height)
 
 
@@ -125,7 +125,7 @@ def _cast(
     stream: Stream,
 ) -> tuple[mx.array, mx.array]:
     if not _is_stack(x) or table is not None:
-        codes, scales = _encode(stream, op, x, block, table, x_scales, round_scales, swiglu)
+        codes, scales = _encode.run(stream, (op, x, block, table, x_scales, round_scales, swiglu))
         return codes, scales
     with on_stream(stream):
         if isinstance(x_scales, mx.array):

@@ -73,24 +73,42 @@ def expert_mlp(
     `fp8_activations` rounds each projection's input as `per_token_cast` does.
     """
     activation = as_activation(activation)
+    if not (gate is None or isinstance(gate, ExpertWeights)):
+        raise _not_weights("gate", gate)
+    if not isinstance(up, ExpertWeights):
+        raise _not_weights("up", up)
+    if not isinstance(down, ExpertWeights):
+        raise _not_weights("down", down)
+    fields = None if gate is None else gate.fields(), up.fields(), down.fields()
+    return from_fields(
+        x, ids, weights, fields, activation, expert_map, dtype, fp8_activations, stream
+    )
+
+
+def _not_weights(name: str, given: object) -> ValueError:
+    return ValueError(
+        f"expert_mlp: {name} is a {type(given).__name__}, but needs to be an ExpertWeights"
+    )
+
+
+def from_fields(
+    x: mx.array,
+    ids: mx.array,
+    weights: mx.array | None,
+    fields: tuple[Fields | None, Fields, Fields],
+    activation: Activation,
+    expert_map: mx.array | None,
+    dtype: mx.Dtype | None,
+    fp8: bool = False,
+    stream: Stream = None,
+) -> mx.array:
+    """`expert_mlp`, given the fields of its three projections."""
+    gate, up, down = fields
     if gate is None and activation.needs_gate:
         raise ValueError(f"expert_mlp: gate is None, but {activation} needs one")
-    arguments = (
-        *(x, ids, weights),
-        None if gate is None else _fields("gate", gate),
-        *(_fields("up", up), _fields("down", down)),
-        *(activation.fields, expert_map, dtype, fp8_activations),
-    )
-    y = _layer(stream, *arguments)[0]
+    arguments = x, ids, weights, gate, up, down, activation.fields, expert_map, dtype, fp8
+    y = _layer.run(stream, arguments)[0]
     return _differentiable(y, arguments, stream) if _ext.is_traced(y) else y
-
-
-def _fields(name: str, weights: ExpertWeights) -> Fields:
-    if not isinstance(weights, ExpertWeights):
-        raise ValueError(
-            f"expert_mlp: {name} is a {type(weights).__name__}, but needs to be an ExpertWeights"
-        )
-    return weights.fields()
 
 
 def _differentiable(y: mx.array, arguments: Arguments, stream: Stream) -> mx.array:

@@ -59,7 +59,7 @@ def multiply(
     transpose: bool = True,
     stream: Stream = None,
 ) -> mx.array:
-    y = _product(stream, x, fields, left, right, transpose)[0]
+    y = _product.run(stream, (x, fields, left, right, transpose))[0]
     if not _ext.is_traced(y):
         return y
 

@@ -63,7 +63,7 @@ def permute(
     per_slot = per_slot or len(slots) == 1
     sources = slots if per_slot else slots[:-1]
     table = routing.row_to_slot if per_slot else routing.row_to_token
-    rows = _copy(stream, x, table, sources)[0]
+    rows = _copy.run(stream, (x, table, sources))[0]
     if not _ext.is_traced(rows):
         return rows
 
@@ -71,8 +71,9 @@ def permute(
         if not cotangent.size or not mx.issubdtype(x.dtype, mx.floating):
             return None, None, None
         if per_slot:
-            return _copy(None, cotangent, inverse, table.shape)[0], None, None
-        return _sum(None, cotangent.reshape(table.size, -1), table, inverse, None)[0], None, None
+            return _copy.run(None, (cotangent, inverse, table.shape))[0], None, None
+        flat = cotangent.reshape(table.size, -1)
+        return _sum.run(None, (flat, table, inverse, None))[0], None, None
 
     result: mx.array = with_gradient(
         rows,
@@ -97,7 +98,7 @@ def unpermute(
         if isinstance(weights, mx.array) and weights.ndim == 1:
             weights = mx.expand_dims(weights, 1, stream=stream)
     inputs = (rows, routing.row_to_slot, slot_to_row, weights)
-    y = _sum(stream, *inputs)[0]
+    y = _sum.run(stream, inputs)[0]
     if not _ext.is_traced(y):
         return y
     result: mx.array = with_gradient(
@@ -121,6 +122,6 @@ def _unpermute_gradients(
     if not rows.size or not slot_to_row.size:
         return [None] * 5
     if weights is None:
-        return _copy(None, cotangent, row_to_token, cotangent.shape[:-1])[0], *[None] * 4
-    for_rows, dots = _sum_gradient(None, rows, row_to_slot, weights, cotangent)
-    return for_rows, None, None, _copy(None, dots, slot_to_row, dots.shape)[0], None
+        return _copy.run(None, (cotangent, row_to_token, cotangent.shape[:-1]))[0], *[None] * 4
+    for_rows, dots = _sum_gradient.run(None, (rows, row_to_slot, weights, cotangent))
+    return for_rows, None, None, _copy.run(None, (dots, slot_to_row, dots.shape))[0], None

@@ -21,7 +21,8 @@ _CHOICES = {
 
 
 @functools.cache
-def _options(*given: str) -> _ext.RouteOptions:
+def _options(*choices: object) -> _ext.RouteOptions:
+    given = list(map(str, choices))
     for (name, known), value in zip(_CHOICES.items(), given, strict=True):
         if value not in known:
             raise ValueError(f"route: {name} is {value!r}, but needs to be one of {known}")
@@ -72,14 +73,30 @@ def route(
     `group_rating`: "top2" (the sum of a group's two best values) or "max";
     `losing_groups`: "exclude", or "zero" (their experts compete with the value 0).
     """
-    options = _options(*map(str, (score, rank, ties, group_ties, group_rating, losing_groups)))
+    choices = score, rank, ties, group_ties, group_rating, losing_groups
+    try:
+        options = _options(*choices)
+    except TypeError:
+        # The cache cannot hash a list, which still deserves its message.
+        options = _options(*map(str, choices))
 
-    ids, weights = _route(
-        stream, logits, top_k, bias, groups, top_groups, normalize, scale, expert_scale, options
+    ids, weights = _route.run(
+        stream, (logits, top_k, bias, groups, top_groups, normalize, scale, expert_scale, options)
     )
     if not _ext.is_traced(weights):
         return ids, weights
+    inputs = logits, bias, expert_scale
+    return _differentiable([ids, weights], inputs, options, normalize, scale, stream)
 
+
+def _differentiable(
+    outputs: list[mx.array],
+    inputs: MaybeArrays,
+    options: _ext.RouteOptions,
+    normalize: bool,
+    scale: float,
+    stream: Stream,
+) -> tuple[mx.array, mx.array]:
     def backward(
         cotangents: Any, outputs: Any, logits: mx.array, _: Any, factors: Any
     ) -> MaybeArrays:
@@ -93,5 +110,5 @@ def route(
         gradients = mx.vjp(weigh, primals, [cotangents[1]])[1]
         return gradients[0], None, gradients[-1]
 
-    ids, weights = with_gradient([ids, weights], backward, (logits, bias, expert_scale), stream)
+    ids, weights = with_gradient(outputs, backward, inputs, stream)
     return mx.stop_gradient(ids, stream=stream), weights

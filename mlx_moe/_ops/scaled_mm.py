@@ -62,6 +62,5 @@ def scaled_mm(
         a_block = checked_block("scaled_mm", "a_block", a_block)
     b_block = checked_block("scaled_mm", "b_block", b_block)
     scales, preshuffled = unwrapped(b_scales)
-    return _product(stream, a, a_scales, a_block, b, scales, b_block, preshuffled, indices, dtype)[
-        0
-    ]
+    arguments = a, a_scales, a_block, b, scales, b_block, preshuffled, indices, dtype
+    return _product.run(stream, arguments)[0]

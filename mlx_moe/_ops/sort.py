@@ -29,7 +29,7 @@ _sort = Op(_ext.sort_experts, stock.sort_experts, _sample)
 
 
 def _table(stream: Stream, op: str, ids: mx.array, *options: Any) -> list[mx.array]:
-    table = _sort(stream, op, ids, *options)
+    table = _sort.run(stream, (op, ids, *options))
     if not _ext.is_traced(table[0]):
         return table
     return [mx.stop_gradient(array, stream=stream) for array in table]

@@ -1,6 +1,8 @@
 """Sends each call of a tuned layer down the path that won at the nearest size."""
 
-import math
+import bisect
+import functools
+import itertools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -21,6 +23,12 @@ class Winners:
     by_tokens: dict[int, str]
     conditions: tuple[Any, ...]
 
+    @functools.cached_property
+    def _rungs(self) -> tuple[list[int], list[int]]:
+        """The timed sizes, and the squares of the geometric means between them."""
+        sizes = sorted(self.by_tokens)
+        return sizes, [low * high for low, high in itertools.pairwise(sizes)]
+
     def run(
         self, call: Callable[[], mx.array], leaves: Sequence[Any], x: mx.array, ids: mx.array
     ) -> mx.array:
@@ -28,17 +36,17 @@ class Winners:
         if is_named or not ids.size or conditions(leaves, x.dtype) != self.conditions:
             return call()
         tokens = ids.size // ids.shape[-1]
-        nearest = min(self.by_tokens, key=lambda timed: abs(math.log(timed / tokens)))
+        sizes, bounds = self._rungs
+        nearest = sizes[bisect.bisect_left(bounds, tokens * tokens)]
         name = self.by_tokens[nearest]
+        engine = engine_of(name)
         paths = candidates(_engines.resolve(None)[0], x.dtype)
-        if name != engine_of(name) and tokens <= 2 * nearest:
-            with _engines.using(paths[name]):
-                y = call()
+        if name != engine and tokens <= 2 * nearest:
+            y = _engines.call_using(paths[name], call)
             # A gradient's transposed products have other tiles.
             if not _ext.is_traced(y):
                 return y
-        with _engines.using(paths[engine_of(name)]):
-            return call()
+        return _engines.call_using(paths[engine], call)
 
     def __str__(self) -> str:
         return ", ".join(f"{tokens}: {name}" for tokens, name in self.by_tokens.items())
