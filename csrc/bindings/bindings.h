@@ -5,6 +5,7 @@
 #include <nanobind/stl/optional.h>
 #include <nanobind/stl/pair.h>
 #include <nanobind/stl/string.h>
+#include <nanobind/stl/string_view.h>
 #include <nanobind/stl/tuple.h>
 #include <nanobind/stl/variant.h>
 #include <nanobind/stl/vector.h>
@@ -26,19 +27,19 @@ struct Unchecked {
 using Built = std::variant<Arrays, Unchecked>;
 
 // Binds `op(builder, arguments...)` as `name(engine, stream, arguments...)`.
-template <typename... Arguments, typename... Names>
-void def_op(nb::module_& module, const char* name, Arrays (*op)(Builder&, Arguments...),
+template <typename... Given, typename... Names>
+void def_op(nb::module_& module, const char* name, Arrays (*op)(Builder&, Given...),
             Names... names) {
   module.def(
       name,
-      [op](const Engine& engine, mx::StreamOrDevice stream, Arguments... arguments) -> Built {
+      [op](const Engine& engine, mx::StreamOrDevice stream, Given... arguments) -> Built {
         Builder builder{engine, mx::to_stream(stream)};
         const bool wants_gpu = engine.runs_shaders() && !engine.simulated;
         if (engine.kind != EngineKind::stock &&
             wants_gpu != (builder.stream.device == mx::Device::gpu)) {
           throw std::logic_error("the engine and the stream are on different devices");
         }
-        Arrays arrays = op(builder, arguments...);
+        Arrays arrays = op(builder, std::forward<Given>(arguments)...);
         if (builder.unchecked.empty()) return arrays;
         return Unchecked{builder.plan, builder.unchecked};
       },

@@ -176,7 +176,7 @@ void bind_engines(nb::module_& module) {
       },
       "inputs"_a, "packed"_a, "outputs"_a, "backward"_a);
   module.def("aligned", [](const mx::array& array) {
-    return dense(array, 16, mx::default_stream(mx::default_device()));
+    return dense(array, Alignment::vector, mx::default_stream(mx::default_device()));
   });
   module.def("is_traced", [](const mx::array& array) { return array.is_tracer(); });
 }

@@ -3,13 +3,19 @@
 namespace moe {
 namespace {
 
-// The fields of mlx_moe.ExpertWeights, in order.
-using WeightFields =
-    std::tuple<mx::array, mx::array, MaybeArray, std::optional<int64_t>, std::optional<int64_t>,
-               std::string, MaybeArray, MaybeArray, std::optional<GivenBlock>, bool>;
+using MaybeBorrowed = std::optional<const mx::array*>;
+
+// The fields of mlx_moe.ExpertWeights, in order. The caller's tuple keeps them alive.
+using WeightFields = std::tuple<const mx::array&, const mx::array&, MaybeBorrowed,
+                                std::optional<int64_t>, std::optional<int64_t>, std::string_view,
+                                MaybeBorrowed, MaybeBorrowed, std::optional<GivenBlock>, bool>;
 
 Weights weights_of(const WeightFields& fields) {
-  return std::apply([](const auto&... field) { return Weights{field...}; }, fields);
+  const auto& [weight, scales, biases, group_size, bits, mode, bias, global_scale, block,
+               preshuffled] = fields;
+  return {weight, scales,     biases.value_or(nullptr), group_size,
+          bits,   mode,       bias.value_or(nullptr),   global_scale.value_or(nullptr),
+          block,  preshuffled};
 }
 
 Arrays bound_gather_qmm(Builder& builder, const mx::array& x, const WeightFields& weights,

@@ -7,6 +7,15 @@
 #include "mlx/fast.h"
 #include "mlx/primitives.h"
 
+// From mlx/backend/cuda/device.h. The symbols are weak, since only MLX's CUDA builds have them.
+namespace mlx::core::cu {
+class MLX_API CommandEncoder {
+ public:
+  [[gnu::weak]] void add_completed_handler(std::function<void()> task);
+};
+[[gnu::weak]] MLX_API CommandEncoder& get_command_encoder(Stream stream);
+}  // namespace mlx::core::cu
+
 namespace moe {
 namespace {
 
@@ -75,6 +84,10 @@ mx::array carrier_of(const Launch& launch, int index) {
 
 // NVRTC compiles at the first launch.
 void prepare_for_gpu(Kernel&) {}
+
+void keep_for_gpu(const mx::array& array, mx::Stream stream) {
+  mx::cu::get_command_encoder(stream).add_completed_handler([data = array.data_shared_ptr()] {});
+}
 
 void launch_on_gpu(const Launch& launch) {
   const mx::array carrier = carrier_of(launch, 0);

@@ -13,8 +13,10 @@ namespace moe {
 
 namespace mx = mlx::core;
 
+constexpr size_t kMostOperands = 24;
+
 // A primitive's inputs by buffer index. An absent one is null.
-using Operands = std::vector<const mx::array*>;
+using Operands = mx::SmallVector<const mx::array*, kMostOperands>;
 
 // The work of one launch: its parameters, and a run of equal threadgroups.
 struct Dispatch {
@@ -73,6 +75,9 @@ inline void allocate(std::vector<mx::array>& outputs) {
 
 // The build has one of the two: metal.cpp on macOS, cuda.cpp elsewhere.
 void launch_on_gpu(const Launch& launch);
+
+// Holds the memory of an array that is not in the graph until the work queued so far is done.
+void keep_for_gpu(const mx::array& array, mx::Stream stream);
 
 // Compiles the kernel, and throws if it fails or cannot have the threads that it needs.
 void prepare_for_gpu(Kernel& kernel);

@@ -22,6 +22,10 @@ MTL::ComputePipelineState* pipeline_of(const Kernel& kernel) {
 
 void prepare_for_gpu(Kernel& kernel) { pipeline_of(kernel); }
 
+void keep_for_gpu(const mx::array& array, mx::Stream stream) {
+  mx::metal::get_command_encoder(stream).add_temporary(array);
+}
+
 // MLX keeps a primitive's inputs and outputs alive until its command buffer is done, and the
 // encoder puts a barrier between launches that share an array.
 void launch_on_gpu(const Launch& launch) {

@@ -10,7 +10,7 @@ Arrays cast(Builder& builder, const char* op, const mx::array& x, GivenBlock giv
   const BlockShape block = checked_block(op, given_block, "block");
   if (x_scales) {
     check_codes(op, x, "x, which has x_scales,");
-    check_block_scales(op, *x_scales, "x_scales", x, {1, kInputGroup});
+    check_block_scales(op, *x_scales, x, {1, kInputGroup}, false, "x_scales");
   } else if (x.dtype() == mx::uint8) {
     refuse(op, "x has type uint8, but e4m3 codes need x_scales of shape ",
            mx::Shape{x.shape(0), int(ceil_div(x.shape(1), kInputGroup))});
@@ -37,7 +37,7 @@ Arrays cast_back(Builder& builder, const mx::array& codes, const mx::array& scal
   check_matrix(op, codes, "codes");
   check_codes(op, codes, "codes");
   const BlockShape block = checked_block(op, given_block, "block");
-  check_block_scales(op, scales, "scales", codes, block);
+  check_block_scales(op, scales, codes, block, false, "scales");
   check_float(op, type, "dtype");
   if (builder.engine.kind == EngineKind::stock) return {};
   return {decode(builder, codes, scales, block, type)};

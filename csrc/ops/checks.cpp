@@ -12,9 +12,9 @@ void check_ids(const char* op, const mx::array& ids, const char* name) {
   checked_range(op, ids.size(), 0, kMostSlots, "the size of ", name);
 }
 
-MaybeArray readable_ids(const MaybeArray& ids, const Builder& builder) {
-  if (!ids || ids->itemsize() >= 4) return dense(ids, Alignment::element, builder);
-  return dense(mx::astype(*ids, mx::int32, builder.stream), Alignment::element, builder);
+mx::array readable_ids(const mx::array& ids, const Builder& builder) {
+  if (ids.itemsize() >= 4) return dense(ids, Alignment::element, builder);
+  return dense(mx::astype(ids, mx::int32, builder.stream), Alignment::element, builder);
 }
 
 void check_expert_map(const char* op, const MaybeArray& expert_map) {
@@ -26,7 +26,8 @@ void check_expert_map(const char* op, const MaybeArray& expert_map) {
 }
 
 MaybeArray narrowed_ids(const MaybeArray& ids, const Builder& builder) {
-  if (!ids || ids->itemsize() < 8) return readable_ids(ids, builder);
+  if (!ids) return std::nullopt;
+  if (ids->itemsize() < 8) return readable_ids(*ids, builder);
   const mx::Stream stream = builder.stream;
   const mx::array bounded =
       mx::minimum(mx::astype(*ids, mx::uint64, stream), mx::array(uint64_t(UINT32_MAX)), stream);

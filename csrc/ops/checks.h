@@ -73,7 +73,7 @@ int checked_range(const char* op, int64_t value, int64_t least, int64_t most, co
 void check_ids(const char* op, const mx::array& ids, const char* name);
 
 // Checked ids as dense 32-bit or 64-bit integers.
-MaybeArray readable_ids(const MaybeArray& ids, const Builder& builder);
+mx::array readable_ids(const mx::array& ids, const Builder& builder);
 
 void check_expert_map(const char* op, const MaybeArray& expert_map);
 

@@ -61,7 +61,7 @@ std::optional<Table> plan_and_sort(Builder& builder, const char* op, const SlotA
                                    Problem problem) {
   problem.slots = slots.params().count;
   problem.experts = slots.layout.experts;
-  builder.plan = builder.engine.plan.value_or(choose_plan(problem));
+  builder.plan = builder.engine.plan ? *builder.engine.plan : choose_plan(problem);
   if (builder.plan.tile.loop == Loop::direct) return std::nullopt;
   const SortOptions options{.block = builder.plan.tile.rows};
   checked_range(op, options.rows(problem.slots, problem.experts), 0, kMostRows,
@@ -74,7 +74,7 @@ Problem problem_for(EngineKind engine, mx::Dtype type, bool lines_are_columns) {
           .slots_per_token = 1,
           .is_float32 = type == mx::float32,
           .lines_are_columns = lines_are_columns,
-          .allows_tf32 = mx::env::enable_tf32(),
+          .allows_tf32 = type == mx::float32 && mx::env::enable_tf32(),
           .has_wgmma = engine == EngineKind::cuda && has_wgmma()};
 }
 
@@ -82,7 +82,7 @@ Arrays gather_qmm(Builder& builder, const mx::array& x, const Weights& weights,
                   const MaybeArray& lhs_indices, const MaybeArray& rhs_indices, bool transpose) {
   constexpr const char* op = "gather_qmm";
   const mx::Stream s = builder.stream;
-  const Matrix matrix = checked_matrix({op, "", "w"}, weights, std::nullopt, builder);
+  Matrix matrix = checked_matrix({op, "", "w"}, weights, std::nullopt, builder);
   // As in MLX, a lone vector is allowed only where there are no indices.
   check_axes(op, x, lhs_indices || rhs_indices || weights.weight.ndim() > 2 ? 2 : 1, "x");
   const mx::Dtype type =
@@ -124,7 +124,8 @@ Arrays gather_qmm(Builder& builder, const mx::array& x, const Weights& weights,
   }
 
   mx::array typed = mx::astype(x, type, s);
-  if (builder.engine.runs_shaders() || transpose) typed = in_whole_runs(typed, s);
+  if (builder.engine.runs_shaders() || transpose) pad_to_runs(typed, s);
+  pad_to_runs(matrix, s);
   const bool needs_sources = lhs_indices || !repeats_in_runs(x_batch, shape);
   const SlotArrays slots{
       .x = dense(typed, Alignment::vector, builder),
@@ -137,8 +138,8 @@ Arrays gather_qmm(Builder& builder, const mx::array& x, const Weights& weights,
   problem.lines = columns;
   problem.slots_per_token = slots.params().ids_per_source;
   const auto table = plan_and_sort(builder, op, slots, problem);
-  const mx::array y = multiply(builder, slots, table, in_whole_runs(matrix, s), nullptr,
-                               std::nullopt, {.lines_are_columns = transpose, .out_type = type});
+  const mx::array y = multiply(builder, slots, table, matrix, nullptr, std::nullopt,
+                               {.lines_are_columns = transpose, .out_type = type});
   return {y.shape(-1) == columns ? y : mx::split(y, mx::Shape{columns}, -1, s)[0]};
 }
 
@@ -183,7 +184,7 @@ Arrays expert_mlp(Builder& builder, const mx::array& x, const mx::array& ids,
   Matrix down = checked("down.", down_weights, up.lines);
   std::optional<Matrix> gate;
   if (gate_weights) {
-    gate = checked("gate.", *gate_weights, x.shape(-1));
+    gate.emplace(checked("gate.", *gate_weights, x.shape(-1)));
     check_shape(op, gate->codes, {up.experts, up.lines, gate->codes.shape(-1)}, "gate.weight");
   }
   check_shape(op, down.codes, {up.experts, down.lines, down.codes.shape(-1)}, "down.weight");
@@ -198,17 +199,19 @@ Arrays expert_mlp(Builder& builder, const mx::array& x, const mx::array& ids,
     return {mx::zeros(shape, type, builder.stream)};
   }
 
-  up = in_whole_runs(up, builder.stream);
-  down = in_whole_runs(down, builder.stream);
-  if (gate) gate = in_whole_runs(*gate, builder.stream);
-  const auto as_input = [&](const mx::array& rows) {
-    const mx::array padded = in_whole_runs(rows, builder.stream);
-    return fp8_activations ? rounded_to_fp8(builder, padded) : padded;
+  pad_to_runs(up, builder.stream);
+  pad_to_runs(down, builder.stream);
+  if (gate) pad_to_runs(*gate, builder.stream);
+  const auto make_input = [&](mx::array& rows) {
+    pad_to_runs(rows, builder.stream);
+    if (fp8_activations) rows = rounded_to_fp8(builder, rows);
   };
-  SlotArrays slots{.x = dense(as_input(x), Alignment::vector, builder),
+  SlotArrays slots{.x = x,
                    .ids = readable_ids(ids, builder),
                    .expert_map = narrowed_ids(expert_map, builder),
                    .layout = {up.experts, 1}};
+  make_input(*slots.x);
+  slots.x = dense(slots.x, Alignment::vector, builder);
   Problem problem = problem_for(builder.engine.kind, x.dtype(), true);
   problem.inner = std::min(up.length, down.length);
   problem.lines = up.lines * (gate ? 2 : 1);
@@ -218,14 +221,15 @@ Arrays expert_mlp(Builder& builder, const mx::array& x, const mx::array& ids,
   slots.x = multiply(
       builder, slots, table, up, gate ? &*gate : nullptr, std::nullopt,
       {.activation = activation, .activation_params = activation_params, .out_type = x.dtype()});
-  slots.x = as_input(*slots.x);
-  const MaybeArray dense_weights = dense(weights, Alignment::element, builder);
+  make_input(*slots.x);
   if (!table || !weights) {
-    return {multiply(builder, slots, table, down, nullptr, dense_weights, {.out_type = type})};
+    return {multiply(builder, slots, table, down, nullptr,
+                     dense(weights, Alignment::element, builder), {.out_type = type})};
   }
   const mx::array rows = multiply(builder, slots, table, down, nullptr, std::nullopt,
                                   {.out_type = mx::promote_types(x.dtype(), type)});
-  return {sum_rows(builder, rows, table->slot_to_row, dense_weights, true, type)};
+  return {sum_rows(builder, rows, table->slot_to_row, dense(weights, Alignment::element, builder),
+                   true, type)};
 }
 
 }  // namespace moe

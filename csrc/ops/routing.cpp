@@ -94,9 +94,7 @@ Arrays route(Builder& builder, const mx::array& logits, int64_t top_k, const May
     }
   }
   if (builder.engine.kind == EngineKind::stock) return {};
-  return pick_experts(builder, p, dense(logits, Alignment::element, builder),
-                      dense(bias, Alignment::element, builder),
-                      dense(expert_scale, Alignment::element, builder));
+  return pick_experts(builder, p, logits, bias, expert_scale);
 }
 
 Arrays permute(Builder& builder, const mx::array& x, const mx::array& table,

@@ -39,7 +39,7 @@ Arrays scaled_mm(Builder& builder, const mx::array& a, const MaybeArray& a_scale
   if (a_scales) {
     check_codes(op, a, "a");
     a_block = checked_block(op, *given_a_block, "a_block");
-    check_block_scales(op, *a_scales, "a_scales", a, a_block);
+    check_block_scales(op, *a_scales, a, a_block, false, "a_scales");
   } else {
     check_float(op, a.dtype(), "a, which has no a_scales,");
   }
@@ -69,7 +69,8 @@ Arrays scaled_mm(Builder& builder, const mx::array& a, const MaybeArray& a_scale
     x = decode(builder, a, scales_rows_last ? std::nullopt : a_scales, a_block,
                is_exact || type == mx::bfloat16 ? mx::bfloat16 : mx::float32);
   }
-  x = in_whole_runs(x, s);
+  pad_to_runs(x, s);
+  pad_to_runs(matrix, s);
 
   // A row's scale is its routing weight, as if it were a token with one slot.
   MaybeArray ids = indices, row_scales;
@@ -80,14 +81,13 @@ Arrays scaled_mm(Builder& builder, const mx::array& a, const MaybeArray& a_scale
     if (ids) ids = mx::expand_dims(*ids, 1, s);
   }
   const SlotArrays slots{.x = dense(x, Alignment::vector, builder),
-                         .ids = readable_ids(ids, builder),
+                         .ids = ids ? MaybeArray(readable_ids(*ids, builder)) : std::nullopt,
                          .layout = {matrix.experts, 1}};
-  Problem problem = problem_for(builder.engine.kind, x.dtype(), true);
-  problem.inner = matrix.length;
+  Problem problem = problem_for(builder.engine.kind, slots.x->dtype(), true);
+  problem.inner = inner;
   problem.lines = matrix.lines;
   const auto table = plan_and_sort(builder, op, slots, problem);
-  return {multiply(builder, slots, table, in_whole_runs(matrix, s), nullptr, row_scales,
-                   {.out_type = type})};
+  return {multiply(builder, slots, table, matrix, nullptr, row_scales, {.out_type = type})};
 }
 
 }  // namespace moe

@@ -9,7 +9,7 @@ namespace {
 constexpr int kRun = 16;
 
 struct Mode {
-  const char* name;
+  std::string_view name;
   Format format;  // Affine's is only a default.
 };
 
@@ -85,8 +85,8 @@ void check_scales(const WeightNames& names, Matrix& matrix, const Weights& w, mx
   check_shape(op, *w.biases, shape, prefix, "biases");
   const mx::Dtype type = mx::promote_types(w.scales.dtype(), w.biases->dtype());
   check_float(op, type, prefix, "scales");
-  matrix.scales = mx::astype(w.scales, type, stream);
-  matrix.biases = mx::astype(*w.biases, type, stream);
+  if (w.scales.dtype() != type) matrix.scales = mx::astype(w.scales, type, stream);
+  if (w.biases->dtype() != type) matrix.biases = mx::astype(*w.biases, type, stream);
   matrix.format.scale = element_of(type);
 }
 
@@ -116,16 +116,15 @@ std::pair<Format, int64_t> checked_fp8(const WeightNames& names, const Weights& 
   const auto& [op, prefix, weight, scales_prefix] = names;
   if (!w.block)
     refuse(op, prefix, "block is None, but fp8 needs one, which ExpertWeights and scaled_mm take");
-  check_codes(op, w.weight, std::string(prefix) + weight);
-  const BlockShape block = checked_block(op, *w.block, std::string(scales_prefix) + "block");
+  check_codes(op, w.weight, prefix, weight);
+  const BlockShape block = checked_block(op, *w.block, scales_prefix, "block");
   const int length = w.weight.shape(-1);
   if (block.columns < length && block.columns % kRun != 0) {
     refuse(op, scales_prefix, "block is ", mx::Shape{block.rows, block.columns},
            ", but its second size needs to be a multiple of ", kRun, ", or to cover all ", length,
            " inputs");
   }
-  check_block_scales(op, w.scales, std::string(scales_prefix) + "scales", w.weight, block,
-                     w.preshuffled);
+  check_block_scales(op, w.scales, w.weight, block, w.preshuffled, scales_prefix, "scales");
   if (w.biases) refuse(op, prefix, "biases is given, but fp8 needs None");
   if (w.bits.value_or(8) != 8) refuse(op, prefix, "bits is ", *w.bits, ", but fp8 needs 8");
   if (w.group_size && *w.group_size != w.block->second) {
@@ -167,10 +166,14 @@ Matrix checked_matrix(const WeightNames& names, const Weights& w, std::optional<
   const mx::Shape batch(w.weight.shape().begin(), w.weight.shape().end() - 2);
   int64_t experts = 1;
   for (const int size : batch) experts = std::min<int64_t>(experts * size, INT_MAX);
+  const auto owned = [](const mx::array* array) {
+    return array ? MaybeArray(*array) : std::nullopt;
+  };
   Matrix matrix{.codes = w.weight,
                 .scales = w.scales,
-                .bias = w.bias,
-                .global_scale = w.global_scale,
+                .biases = owned(w.biases),
+                .bias = owned(w.bias),
+                .global_scale = owned(w.global_scale),
                 .format = format,
                 .experts = checked_range(op, experts, 0, kMostExperts, "the count of experts in ",
                                          prefix, weight),
@@ -199,18 +202,17 @@ Matrix checked_matrix(const WeightNames& names, const Weights& w, std::optional<
   return matrix;
 }
 
-mx::array in_whole_runs(const mx::array& array, mx::Stream stream) {
+void pad_to_runs(mx::array& array, mx::Stream stream) {
   const int missing = -array.shape(-1) & (kRun - 1);
-  if (missing == 0) return array;
-  return mx::pad(array, {int(array.ndim()) - 1}, {0}, {missing}, mx::array(0, array.dtype()),
-                 "constant", stream);
+  if (missing == 0) return;
+  array = mx::pad(array, {int(array.ndim()) - 1}, {0}, {missing}, mx::array(0, array.dtype()),
+                  "constant", stream);
 }
 
-Matrix in_whole_runs(Matrix matrix, mx::Stream stream) {
-  if (matrix.length % kRun == 0) return matrix;
-  matrix.codes = in_whole_runs(matrix.codes, stream);
+void pad_to_runs(Matrix& matrix, mx::Stream stream) {
+  if (matrix.length % kRun == 0) return;
+  pad_to_runs(matrix.codes, stream);
   matrix.length = matrix.codes.shape(-1);
-  return matrix;
 }
 
 }  // namespace moe

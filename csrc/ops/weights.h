@@ -5,16 +5,16 @@
 
 namespace moe {
 
-// Quantized weights as the caller gave them.
+// Quantized weights as the caller gave them, borrowed for the call. An absent array is null.
 struct Weights {
-  mx::array weight;
-  mx::array scales;
-  MaybeArray biases;
+  const mx::array& weight;
+  const mx::array& scales;
+  const mx::array* biases;
   std::optional<int64_t> group_size;
   std::optional<int64_t> bits;
-  std::string mode;
-  MaybeArray bias;
-  MaybeArray global_scale;
+  std::string_view mode;
+  const mx::array* bias;
+  const mx::array* global_scale;
   std::optional<GivenBlock> block;
   bool preshuffled;
 };
@@ -34,7 +34,7 @@ Matrix checked_matrix(const WeightNames& names, const Weights& weights, std::opt
 
 // The kernels take lines in runs of 16 codes. These pad the last axis with zeros where it ends
 // inside a run, which among weights only FP8's can.
-mx::array in_whole_runs(const mx::array& array, mx::Stream stream);
-Matrix in_whole_runs(Matrix matrix, mx::Stream stream);
+void pad_to_runs(mx::array& array, mx::Stream stream);
+void pad_to_runs(Matrix& matrix, mx::Stream stream);
 
 }  // namespace moe

@@ -169,12 +169,13 @@ std::vector<mx::array> encode(Builder& builder, const CastInput& input, BlockSha
   const auto launch = [&](const CastInput& in, BlockShape shape, CastStage stage,
                           const MaybeArray& maxima) {
     const Cast op{in.x.shape(1) / (in.gated ? 2 : 1), shape, in.gated, round_scales, stage};
-    return apply(builder, op, {in.x, in.scales, in.table, maxima}, {mx::uint8, mx::float32});
+    return apply(builder, op,
+                 {{in.x, Alignment::vector}, {in.scales, Alignment::element}, in.table, maxima},
+                 {mx::uint8, mx::float32});
   };
+  if (!is_split(block)) return launch(input, block, CastStage::whole, std::nullopt);
   CastInput ready = input;
   ready.x = dense(input.x, Alignment::vector, builder);
-  ready.scales = dense(input.scales, Alignment::element, builder);
-  if (!is_split(block)) return launch(ready, block, CastStage::whole, std::nullopt);
   const mx::array of_rows = launch(ready, {1, block.columns}, CastStage::measure, std::nullopt)[1];
   const mx::array of_blocks =
       launch({of_rows}, {block.rows, 1}, CastStage::measure, std::nullopt)[1];
@@ -186,8 +187,7 @@ mx::array decode(Builder& builder, const mx::array& codes, const MaybeArray& sca
   return apply(
       builder,
       CastBack{codes.shape(1), scales ? block : BlockShape{1, kCastTile}, element_of(type)},
-      {dense(codes, Alignment::vector, builder), dense(scales, Alignment::element, builder)},
-      {type})[0];
+      {{codes, Alignment::vector}, {scales, Alignment::element}}, {type})[0];
 }
 
 }  // namespace moe

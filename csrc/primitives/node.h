@@ -15,6 +15,7 @@
 
 #include "csrc/cpu/pages.h"
 #include "csrc/launch/launch.h"
+#include "csrc/primitives/layout.h"
 #include "mlx/backend/cpu/encoder.h"
 #include "mlx/primitives.h"
 
@@ -28,35 +29,77 @@ struct Builder {
   mx::Stream stream;
   Plan plan{};
   std::vector<Kernel*> unchecked{};
+
+  // The CPU's kernels take any address.
+  Alignment needed(Alignment alignment) const {
+    return engine.runs_shaders() ? alignment : Alignment::element;
+  }
+};
+
+// An operand, borrowed while its node is built. Given an alignment, the node checks the layout when
+// it runs, and copies if it must. Without one the array must be dense already, or never be read.
+struct Argument {
+  Argument(std::nullopt_t = std::nullopt) {}
+  Argument(const mx::array& array, std::optional<Alignment> alignment = {})
+      : array(&array), alignment(alignment) {}
+  Argument(const MaybeArray& array, std::optional<Alignment> alignment = {})
+      : array(array ? &*array : nullptr), alignment(alignment) {}
+
+  const mx::array* array = nullptr;
+  std::optional<Alignment> alignment;
+};
+
+using Arguments = mx::SmallVector<Argument, kMostOperands>;
+
+// How a node's inputs become its operands. Each mask has a bit for each operand.
+struct Binding {
+  int count = 0;
+  uint32_t present = 0;
+  uint32_t checked = 0;
+  uint32_t in_vectors = 0;
+
+  bool operator==(const Binding&) const = default;
+};
+
+class NodeBase : public mx::Primitive {
+ protected:
+  NodeBase(mx::Stream stream, Binding binding) : Primitive(stream), binding_(binding) {}
+
+  Operands operands_of(const std::vector<mx::array>& inputs) const;
+
+  // Some may point into `copies`, which must then last until the kernel is done.
+  Operands dense_operands_of(const std::vector<mx::array>& inputs, std::vector<mx::array>& copies);
+
+  Binding binding_;
 };
 
 template <typename Op>
-class Node : public mx::Primitive {
+class Node : public NodeBase {
  public:
-  Node(const Builder& builder, Op op, Kernel* kernel, uint32_t present, int operand_count)
-      : Primitive(builder.stream),
-        engine_(builder.engine),
-        op_(std::move(op)),
-        kernel_(kernel),
-        present_(present),
-        operand_count_(operand_count) {}
+  Node(const Builder& builder, const Op& op, Kernel* kernel, Binding binding)
+      : NodeBase(builder.stream, binding), engine_(builder.engine), op_(op), kernel_(kernel) {}
 
   void eval_cpu(const std::vector<mx::array>& inputs, std::vector<mx::array>& outputs) override {
     if (has_nothing_to_write(outputs)) return allocate(outputs);
-    const Operands operands = operands_of(inputs);
+    std::vector<mx::array> copies;
+    const Operands operands = dense_operands_of(inputs, copies);
+    auto& encoder = mx::cpu::get_command_encoder(stream());
+    encoder.add_temporaries(copies);
     if (engine_.simulated) {
       return launch_on_hook(
           {*kernel_, operands, outputs, op_.dispatch(operands, outputs), stream()});
     }
     allocate(outputs);
     for (mx::array& out : outputs) cpu::prefer_huge_pages(out.buffer().raw_ptr(), out.nbytes());
-    mx::cpu::get_command_encoder(stream()).dispatch(op_.cpu_task(operands, outputs, engine_));
+    encoder.dispatch(op_.cpu_task(operands, outputs, engine_));
   }
 
   void eval_gpu(const std::vector<mx::array>& inputs, std::vector<mx::array>& outputs) override {
     if (has_nothing_to_write(outputs)) return allocate(outputs);
-    const Operands operands = operands_of(inputs);
+    std::vector<mx::array> copies;
+    const Operands operands = dense_operands_of(inputs, copies);
     launch_on_gpu({*kernel_, operands, outputs, op_.dispatch(operands, outputs), stream()});
+    for (const mx::array& copy : copies) keep_for_gpu(copy, stream());
   }
 
   std::vector<mx::Shape> output_shapes(const std::vector<mx::array>& inputs) override {
@@ -72,7 +115,7 @@ class Node : public mx::Primitive {
   bool is_equivalent(const Primitive& other) const override {
     const auto& node = static_cast<const Node&>(other);
     return engine_ == node.engine_ && op_ == node.op_ && kernel_ == node.kernel_ &&
-           present_ == node.present_;
+           binding_ == node.binding_;
   }
 
   const char* name() const override { return Op::kName; }
@@ -82,26 +125,16 @@ class Node : public mx::Primitive {
     return std::all_of(outputs.begin(), outputs.end(), [](auto& out) { return out.size() == 0; });
   }
 
-  Operands operands_of(const std::vector<mx::array>& inputs) const {
-    Operands operands(operand_count_, nullptr);
-    for (int index = 0, next = 0; index < operand_count_; index++) {
-      if (present_ >> index & 1) operands[index] = &inputs[next++];
-    }
-    return operands;
-  }
-
   Engine engine_;
   Op op_;
   Kernel* kernel_;
-  uint32_t present_;
-  int operand_count_;
 };
 
 // A model's layers ask for the same few kernels in turn, and naming one takes longer than building
 // its node. Python's lock serialises this.
 template <typename Op>
 Kernel& recent_kernel(const Op& op, const Operands& operands, const Engine& engine) {
-  using Key = std::tuple<std::array<uint8_t, 32>, int, Engine, Op>;
+  using Key = std::tuple<std::array<uint8_t, kMostOperands>, int, Engine, Op>;
   static std::array<std::optional<std::pair<Key, Kernel*>>, 8> recent;
   static size_t oldest = 0;
 
@@ -117,21 +150,22 @@ Kernel& recent_kernel(const Op& op, const Operands& operands, const Engine& engi
   return kernel;
 }
 
-// Adds one launch to the graph. The operands must be dense already.
+// Adds one launch to the graph.
 template <typename Op>
-std::vector<mx::array> apply(Builder& builder, Op op, const std::vector<MaybeArray>& arguments,
+std::vector<mx::array> apply(Builder& builder, const Op& op, const Arguments& arguments,
                              const std::vector<mx::Dtype>& output_types) {
   Operands operands;
   std::vector<mx::array> inputs;
-  operands.reserve(arguments.size());
   inputs.reserve(arguments.size());
-  uint32_t present = 0;
-  for (const MaybeArray& argument : arguments) {
-    if (argument) {
-      present |= 1u << operands.size();
-      inputs.push_back(*argument);
-    }
-    operands.push_back(argument ? &*argument : nullptr);
+  Binding binding;
+  for (const auto& [array, alignment] : arguments) {
+    const uint32_t bit = 1u << binding.count++;
+    operands.push_back(array);
+    if (!array) continue;
+    inputs.push_back(*array);
+    binding.present |= bit;
+    if (alignment) binding.checked |= bit;
+    if (alignment && builder.needed(*alignment) == Alignment::vector) binding.in_vectors |= bit;
   }
 
   Kernel* kernel = nullptr;
@@ -140,10 +174,18 @@ std::vector<mx::array> apply(Builder& builder, Op op, const std::vector<MaybeArr
     if (builder.engine.self_checks && !kernel->passed_check) builder.unchecked.push_back(kernel);
   }
   std::vector<mx::Shape> shapes = op.shapes(operands);
-  auto node = std::make_shared<Node<Op>>(builder, std::move(op), kernel, present, operands.size());
+  auto node = std::make_shared<Node<Op>>(builder, op, kernel, binding);
   if (shapes.size() > 1)
     return mx::array::make_arrays(std::move(shapes), output_types, node, inputs);
-  return {mx::array(std::move(shapes[0]), output_types[0], std::move(node), std::move(inputs))};
+  std::vector<mx::array> outputs;
+  outputs.emplace_back(std::move(shapes[0]), output_types[0], std::move(node), std::move(inputs));
+  return outputs;
+}
+
+template <typename Op, typename Owned>
+std::vector<mx::array> apply(Builder& builder, const Op& op, const std::vector<Owned>& arguments,
+                             const std::vector<mx::Dtype>& output_types) {
+  return apply(builder, op, Arguments(arguments.begin(), arguments.end()), output_types);
 }
 
 }  // namespace moe

@@ -57,7 +57,11 @@ struct Route {
 
 std::vector<mx::array> pick_experts(Builder& builder, const RouteParams& p, const mx::array& logits,
                                     const MaybeArray& bias, const MaybeArray& expert_scale) {
-  return apply(builder, Route{p}, {logits, bias, expert_scale}, {mx::int32, mx::float32});
+  return apply(builder, Route{p},
+               {{logits, Alignment::element},
+                {bias, Alignment::element},
+                {expert_scale, Alignment::element}},
+               {mx::int32, mx::float32});
 }
 
 }  // namespace moe
