@@ -128,7 +128,7 @@ Arrays gather_qmm(Builder& builder, const mx::array& x, const Weights& weights,
   pad_to_runs(matrix, s);
   const bool needs_sources = lhs_indices || !repeats_in_runs(x_batch, shape);
   const SlotArrays slots{
-      .x = dense(typed, Alignment::vector, builder),
+      .x = std::move(typed),
       .ids = is_one_matrix ? std::nullopt : broadcast_ids(rhs_indices, w_batch, shape, builder),
       .source_ids =
           needs_sources ? broadcast_ids(lhs_indices, x_batch, shape, builder) : std::nullopt,
@@ -211,7 +211,6 @@ Arrays expert_mlp(Builder& builder, const mx::array& x, const mx::array& ids,
                    .expert_map = narrowed_ids(expert_map, builder),
                    .layout = {up.experts, 1}};
   make_input(*slots.x);
-  slots.x = dense(slots.x, Alignment::vector, builder);
   Problem problem = problem_for(builder.engine.kind, x.dtype(), true);
   problem.inner = std::min(up.length, down.length);
   problem.lines = up.lines * (gate ? 2 : 1);
@@ -223,8 +222,7 @@ Arrays expert_mlp(Builder& builder, const mx::array& x, const mx::array& ids,
       {.activation = activation, .activation_params = activation_params, .out_type = x.dtype()});
   make_input(*slots.x);
   if (!table || !weights) {
-    return {multiply(builder, slots, table, down, nullptr,
-                     dense(weights, Alignment::element, builder), {.out_type = type})};
+    return {multiply(builder, slots, table, down, nullptr, weights, {.out_type = type})};
   }
   const mx::array rows = multiply(builder, slots, table, down, nullptr, std::nullopt,
                                   {.out_type = mx::promote_types(x.dtype(), type)});

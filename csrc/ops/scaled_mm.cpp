@@ -1,6 +1,5 @@
 // FP8 activations are widened in one pass, and then take the same product as any others.
 #include "csrc/ops/ops.h"
-#include "csrc/primitives/dense.h"
 #include "mlx/ops.h"
 
 namespace moe {
@@ -76,11 +75,11 @@ Arrays scaled_mm(Builder& builder, const mx::array& a, const MaybeArray& a_scale
   MaybeArray ids = indices, row_scales;
   if (scales_rows_last) {
     const mx::array by_row = for_each_line(mx::flatten(*a_scales, s), a_block.rows, rows, s);
-    row_scales = dense(mx::expand_dims(by_row, 1, s), Alignment::element, builder);
+    row_scales = mx::expand_dims(by_row, 1, s);
     x = mx::expand_dims(x, 1, s);
     if (ids) ids = mx::expand_dims(*ids, 1, s);
   }
-  const SlotArrays slots{.x = dense(x, Alignment::vector, builder),
+  const SlotArrays slots{.x = std::move(x),
                          .ids = ids ? MaybeArray(readable_ids(*ids, builder)) : std::nullopt,
                          .layout = {matrix.experts, 1}};
   Problem problem = problem_for(builder.engine.kind, slots.x->dtype(), true);

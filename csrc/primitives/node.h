@@ -182,10 +182,4 @@ std::vector<mx::array> apply(Builder& builder, const Op& op, const Arguments& ar
   return outputs;
 }
 
-template <typename Op, typename Owned>
-std::vector<mx::array> apply(Builder& builder, const Op& op, const std::vector<Owned>& arguments,
-                             const std::vector<mx::Dtype>& output_types) {
-  return apply(builder, op, Arguments(arguments.begin(), arguments.end()), output_types);
-}
-
 }  // namespace moe

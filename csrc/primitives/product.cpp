@@ -2,7 +2,6 @@
 
 #include "csrc/choose/choose.h"
 #include "csrc/cpu/product.h"
-#include "csrc/primitives/dense.h"
 #include "metal/portable/tiles.h"
 
 namespace moe {
@@ -171,13 +170,14 @@ struct Product {
   }
 };
 
-std::array<MaybeArray, 5> operands_of(const Matrix* matrix, const Builder& builder) {
-  if (!matrix) return {};
-  return {dense(matrix->codes, Alignment::vector, builder),
-          dense(matrix->scales, Alignment::element, builder),
-          dense(matrix->biases, Alignment::element, builder),
-          dense(matrix->bias, Alignment::element, builder),
-          dense(matrix->global_scale, Alignment::element, builder)};
+void append(Arguments& operands, const Matrix* matrix, const Tile& tile) {
+  if (!matrix) return operands.resize(operands.size() + kGate - kUp, {});
+  const Alignment of_scales = tile.loop == Loop::wgmma ? Alignment::vector : Alignment::element;
+  operands.insert(operands.end(), {{matrix->codes, Alignment::vector},
+                                   {matrix->scales, of_scales},
+                                   {matrix->biases, of_scales},
+                                   {matrix->bias, Alignment::element},
+                                   {matrix->global_scale, Alignment::element}});
 }
 
 }  // namespace
@@ -197,18 +197,14 @@ mx::array multiply(Builder& builder, const SlotArrays& slots, const std::optiona
                              .up = up.params,
                              .gate = gate ? gate->params : MatrixParams{0, 0, 0, 1},
                              .activation = options.activation_params}};
-  const auto u = operands_of(&up, builder);
-  const auto g = operands_of(gate, builder);
-  std::vector<MaybeArray> operands;
-  operands.reserve(32);
-  operands.insert(operands.end(), {slots.x, slots.ids, slots.source_ids, slots.expert_map});
-  operands.insert(operands.end(), u.begin(), u.end());
-  operands.insert(operands.end(), g.begin(), g.end());
+  Arguments operands{{slots.x, Alignment::vector}, slots.ids, slots.source_ids, slots.expert_map};
+  append(operands, &up, op.tile);
+  append(operands, gate, op.tile);
   if (table) {
     operands.insert(operands.end(), {table->row_to_slot, table->slot_to_row, table->offsets,
                                      table->counts, table->block_experts});
   }
-  operands.push_back(weights);
+  operands.push_back({weights, Alignment::element});
   return apply(builder, op, operands, {options.out_type})[0];
 }
 
