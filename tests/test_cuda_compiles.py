@@ -72,7 +72,8 @@ def check(compiler, monkeypatch):
                 re.search(rf"void\s+{entry}\(.*?params\s+\[\[buffer\((\d+)", kernel.source, re.S)[1]
             )
             header, body = kernel.cuda_source(count)
-            buffers = ", ".join(f"const void* b{index}" for index in range(count))
+            present = (index for index in range(count) if not kernel.absent >> index & 1)
+            buffers = ", ".join(f"const void* b{index}" for index in present)
             source = WRAPPER.format(header=header, name=kernel.name, buffers=buffers, body=body)
             compiled, log = compiler(architecture, source)
             assert compiled and "registers" in log, f"{kernel.entry}\n{log}"

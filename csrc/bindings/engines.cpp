@@ -82,6 +82,7 @@ void bind_launches(nb::module_& module) {
       .def_rw("passed_check", &Kernel::passed_check)
       .def("prepare", &prepare_for_gpu)
       .def_ro("source", &Kernel::source)
+      .def_ro("absent", &Kernel::absent)
       .def("cuda_source", [](const Kernel& kernel, int buffers) {
         const CudaSource source = cuda_source(kernel, buffers);
         return std::pair(source.header, source.body);

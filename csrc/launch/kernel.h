@@ -1,5 +1,6 @@
 #pragma once
 
+#include <cstdint>
 #include <functional>
 #include <memory>
 #include <string>
@@ -23,6 +24,7 @@ struct Kernel {
   Shader shader;
   std::string name;
   std::string source;
+  uint32_t absent;  // CUDA only: a bit for each operand that the function does not take.
   bool passed_check = false;
   std::shared_ptr<void> launcher_state;
 };
@@ -37,6 +39,6 @@ void set_source_reader(SourceReader reader);
 int sources_version();
 
 // Called only while an op is being built, which Python's lock serialises.
-Kernel& kernel_for(Shader shader, const Engine& engine);
+Kernel& kernel_for(Shader shader, uint32_t absent, const Engine& engine);
 
 }  // namespace moe
