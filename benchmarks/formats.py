@@ -1,4 +1,4 @@
-"""Each weight format beside 4-bit affine, ragged lengths beside aligned ones, and the lone op."""
+"""Each format beside 4-bit affine and stock, ragged lengths beside aligned, and the lone op."""
 
 import argparse
 from collections.abc import Callable, Iterator
@@ -6,12 +6,11 @@ from dataclasses import replace
 from functools import partial
 
 import mlx.core as mx
-from report import Row, check, microseconds, ratio
+from report import Row, check, check_last_token, microseconds, ratio
 
 import mlx_moe
 from mlx_moe._bench.layers import MODELS, Layer, Model, Workload
 from mlx_moe._bench.timing import seconds_per_call
-from mlx_moe._stock.products import integer_codes
 
 TOKENS = (1, 16, 512)
 BASE = MODELS["qwen3-30b"]
@@ -26,37 +25,22 @@ RAGGED = [
 ]
 
 
-def _check_one_token(work: Workload) -> None:
-    """Against dequantized weights, since MLX's own products take long to compile on CUDA."""
-    layer, ids = work.layer, work.routings[0][-1]
-
-    def project(rows: mx.array, w: mlx_moe.ExpertWeights) -> mx.array:
-        if w.biases is None:
-            matrices = mx.dequantize(w.weight[ids], w.scales[ids], mode=w.mode)
-        else:
-            codes = integer_codes(w.weight[ids], layer.model.bits).reshape(*w.scales[ids].shape, -1)
-            matrices = (codes * w.scales[ids][..., None] + w.biases[ids][..., None]).flatten(-2)
-        return (matrices.astype(mx.float32) * rows[..., None, :]).sum(-1)
-
-    gate = project(work.x[-1], layer.gate)
-    rows = project(gate * mx.sigmoid(gate) * project(work.x[-1], layer.up), layer.down)
-    check(layer.model, work.first(layer.ours)[-1], (rows * work.weights[-1][:, None]).sum(0))
-
-
-def _beside(base: Layer, model: Model, budget: float) -> Iterator[tuple[int, float, float, float]]:
-    """Tokens, the base's time, the model's, and the ratio of their bytes."""
+def _beside(
+    base: Layer, model: Model, budget: float, stock_seconds: float = 0
+) -> Iterator[tuple[int, dict[str, float], float]]:
+    """Tokens, the seconds of "base", "own" and perhaps "stock", and the ratio of their bytes."""
     layer = Layer(model)
+    stock_per_token = 0.0
     for tokens in TOKENS:
-        works = {"base": Workload(base, tokens), "own": Workload(layer, tokens)}
-        for work in works.values():
-            _check_one_token(work)
-        seconds = seconds_per_call({k: w.chain(w.layer.ours) for k, w in works.items()}, budget)
-        yield (
-            tokens,
-            seconds["base"],
-            seconds["own"],
-            layer.bytes_per_expert / base.bytes_per_expert,
-        )
+        own = Workload(layer, tokens)
+        rivals = {"base": (Workload(base, tokens), base.ours), "own": (own, layer.ours)}
+        if stock_per_token * tokens < stock_seconds:
+            rivals["stock"] = own, layer.stock
+        for work, call in rivals.values():
+            check_last_token(work, call)
+        seconds = seconds_per_call({k: w.chain(call) for k, (w, call) in rivals.items()}, budget)
+        stock_per_token = seconds.get("stock", stock_per_token * tokens) / tokens
+        yield tokens, seconds, layer.bytes_per_expert / base.bytes_per_expert
 
 
 def _lone_op(base: Layer, budget: float) -> Iterator[Row]:
@@ -97,16 +81,19 @@ def rows(options: argparse.Namespace) -> Iterator[Row]:
     for mode, bits, group in FORMATS:
         model = replace(BASE, mode=mode, bits=bits, group_size=group)
         row: Row = {"format": f"affine {bits}-bit, group {group}" if mode == "affine" else mode}
-        for tokens, base_time, time, size in _beside(base, model, options.budget):
-            row[f"{tokens} tokens"] = microseconds(time)
-            row[f"over 4-bit at {tokens}"] = ratio(time / max(size, 1), base_time)
+        # MLX's 1-bit format does not work on CUDA.
+        stock_seconds = 0 if bits == 1 and mx.cuda.is_available() else options.stock_seconds
+        for tokens, seconds, size in _beside(base, model, options.budget, stock_seconds):
+            row[f"{tokens} tokens"] = microseconds(seconds["own"])
+            row[f"over 4-bit at {tokens}"] = ratio(seconds["own"] / max(size, 1), seconds["base"])
+            row[f"vs stock at {tokens}"] = ratio(seconds.get("stock"), seconds["own"])
         yield row
     for aligned, ragged in RAGGED:
         row = {
             "ragged": f"{ragged.width} x {ragged.hidden}",
             "beside": f"{aligned.width} x {aligned.hidden}",
         }
-        for tokens, base_time, time, size in _beside(Layer(aligned), ragged, options.budget):
-            row[f"time per byte at {tokens}"] = ratio(time / size, base_time)
+        for tokens, seconds, size in _beside(Layer(aligned), ragged, options.budget):
+            row[f"time per byte at {tokens}"] = ratio(seconds["own"] / size, seconds["base"])
         yield row
     yield from _lone_op(base, options.budget)

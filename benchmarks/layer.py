@@ -70,7 +70,7 @@ def _model_rows(
             check((name, routing, tokens), work.first(layer.ours)[ends], few)
 
             calls: dict[str, LayerCall] = {"ours": layer.ours}
-            if stock_per_token * tokens <= options.stock_seconds:
+            if stock_per_token * tokens < options.stock_seconds:
                 calls["stock"] = stock
             chains = {key: work.chain(call) for key, call in calls.items()}
             longest = len(work.routings)

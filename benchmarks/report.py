@@ -5,7 +5,9 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_moe._bench.layers import relative_error
+from mlx_moe import ExpertWeights
+from mlx_moe._bench.layers import LayerCall, Workload, relative_error
+from mlx_moe._stock.products import integer_codes
 
 Row = dict[str, Any]
 
@@ -17,6 +19,23 @@ def check(what: object, got: mx.array, expected: mx.array) -> None:
     difference = relative_error(got, expected)
     if not difference < MOST_DIFFERENCE:
         raise SystemExit(f"{what}: the results differ by {difference:.1%}")
+
+
+def check_last_token(work: Workload, call: LayerCall) -> None:
+    """Against dequantized weights, since MLX's own products take long to compile on CUDA."""
+    layer, ids = work.layer, work.routings[0][-1]
+
+    def project(rows: mx.array, w: ExpertWeights) -> mx.array:
+        if w.biases is None:
+            matrices = mx.dequantize(w.weight[ids], w.scales[ids], mode=w.mode)
+        else:
+            codes = integer_codes(w.weight[ids], layer.model.bits).reshape(*w.scales[ids].shape, -1)
+            matrices = (codes * w.scales[ids][..., None] + w.biases[ids][..., None]).flatten(-2)
+        return (matrices.astype(mx.float32) * rows[..., None, :]).sum(-1)
+
+    gate = project(work.x[-1], layer.gate)
+    rows = project(gate * mx.sigmoid(gate) * project(work.x[-1], layer.up), layer.down)
+    check(layer.model, work.first(call)[-1], (rows * work.weights[-1][:, None]).sum(0))
 
 
 def microseconds(seconds: float | None) -> float | None:

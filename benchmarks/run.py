@@ -11,12 +11,13 @@ import formats
 import layer
 import mlx.core as mx
 import routing
+import steps
 from report import Row, draw_chart, print_row
 
 from mlx_moe._bench.layers import MODELS
 from mlx_moe._bench.machine import describe, measure_limits
 
-SUITES = ("layer", "formats", "routing", "fp8")
+SUITES = ("layer", "steps", "formats", "routing", "fp8")
 HERE = Path(__file__).parent
 
 
@@ -38,7 +39,7 @@ def parse() -> argparse.Namespace:
         "--stock-seconds",
         type=float,
         default=1.0,
-        help="stop timing stock MLX once a call would take longer than this",
+        help="stop timing stock MLX once a call would take this long; 0 leaves its layers out",
     )
     parser.add_argument("--budget", type=float, default=0.2, help="seconds for each measurement")
     parser.add_argument("--torch", action="store_true", help="add PyTorch's grouped products")
@@ -62,6 +63,7 @@ def main() -> int:
     )
     suites: dict[str, Iterator[Row]] = {
         "layer": layer.rows(options, limits),
+        "steps": steps.rows(options, limits),
         "formats": formats.rows(options),
         "routing": routing.rows(options, limits),
     }
