@@ -176,10 +176,17 @@ std::vector<mx::array> apply(Builder& builder, const Op& op, const Arguments& ar
     if (builder.engine.self_checks && !kernel->passed_check) builder.unchecked.push_back(kernel);
   }
   std::vector<mx::Shape> shapes = op.shapes(operands);
+  std::vector<mx::array> outputs;
+  if (!builder.unchecked.empty()) {
+    // This graph will be dropped, on every call if the check has failed, so shapes are enough.
+    for (mx::Shape& shape : shapes) {
+      outputs.push_back({std::move(shape), output_types[outputs.size()], nullptr, {}});
+    }
+    return outputs;
+  }
   auto node = std::make_shared<Node<Op>>(builder, op, kernel, binding);
   if (shapes.size() > 1)
     return mx::array::make_arrays(std::move(shapes), output_types, node, inputs);
-  std::vector<mx::array> outputs;
   outputs.emplace_back(std::move(shapes[0]), output_types[0], std::move(node), std::move(inputs));
   return outputs;
 }
