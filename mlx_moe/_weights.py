@@ -83,15 +83,16 @@ class ExpertWeights:
 
 def fields_of(layer: Any) -> Fields:
     """The fields of a layer such as mlx-lm's `QuantizedSwitchLinear`."""
+    get = layer.get
     return (
         layer["weight"],
         layer["scales"],
-        layer.get("biases"),
+        get("biases"),
         layer.group_size,
         layer.bits,
         layer.mode,
-        layer.get("bias"),
-        layer.get("global_scale"),
+        get("bias"),
+        get("global_scale"),
         None,
         False,
     )

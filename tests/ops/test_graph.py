@@ -1,6 +1,7 @@
 """The ops as parts of MLX's graphs: compiled, lazy, on other streams, and on the right engine."""
 
 import ctypes
+from dataclasses import replace
 
 import mlx.core as mx
 import numpy as np
@@ -109,3 +110,25 @@ def test_poison_catches_a_kernel_that_skips_rows(megabytes):
         assert not rows[:-1].any() and (rows[-1] == POISONS[0]).all()
         with pytest.raises(AssertionError, match="two runs differ"):
             poisoned(lambda: mlx_moe.permute(x, routing), Target("cpu"))
+
+
+@pytest.mark.parametrize("tokens", [1, 50])
+def test_lazy_views_are_copied_and_the_copies_last(engine, rng, layer, tokens):
+    """On a GPU these calls overlap, so one would overwrite a copy that another had freed early."""
+    given = [inputs(rng, tokens) for _ in range(8)]
+    expected = [block(layer, *arrays) for arrays in given]
+    mx.eval(expected)
+
+    def strided(array):
+        return mx.stack([array, array], -1)[..., 1]
+
+    def shifted(array):
+        return mx.pad(array.flatten(), (1, 0))[1:].reshape(array.shape)
+
+    for view in (strided, shifted):
+        viewed = {
+            side: replace(w, weight=view(w.weight), scales=view(w.scales), biases=view(w.biases))
+            for side, w in layer.items()
+        }
+        got = [block(viewed, *map(view, arrays)) for arrays in given]
+        assert mx.array_equal(mx.stack(got), mx.stack(expected))
