@@ -8,7 +8,21 @@ namespace moe::cpu {
 // product.
 class Scratch {
  public:
-  enum Use { row, x, x_sums, codes, scales, biases, by_group, gate, up, totals, kUses };
+  enum Use {
+    row,
+    x,
+    x_sums,
+    strays,
+    stray_starts,
+    codes,
+    scales,
+    biases,
+    by_group,
+    gate,
+    up,
+    totals,
+    kUses
+  };
 
   Scratch() = default;
   Scratch(const Scratch&) = delete;

@@ -146,8 +146,8 @@ struct Weights {
             reinterpret_cast<const float*>(global_scale.bytes.data())};
   }
 
-  // A weight may be rounded to x's type, and its two terms are summed in float32.
-  Bounded weight(int expert, int line, int position, Element x_type) const {
+  // A weight may be rounded to bfloat16, and its two terms are summed in float32.
+  Bounded weight(int expert, int line, int position, bool rounded) const {
     const size_t bit = ((size_t(expert) * lines + line) * length + position) * format.bits;
     uint32_t code = codes[bit / 8] | codes[(bit + format.bits - 1) / 8] << 8;
     code = code >> bit % 8 & ((1 << format.bits) - 1);
@@ -159,17 +159,18 @@ struct Weights {
                          : format.code == Code::e2m1 ? from_e2m1(code)
                                                      : from_e4m3(code);
     const double scaled = value * scales[at], offset = integer ? biases[at] : 0;
-    const double rounding = x_type == Element::bfloat16 ? epsilon(x_type) / 2 : 0;
+    const double rounding = rounded ? epsilon(Element::bfloat16) / 2 : 0;
     return {scaled + offset,
             rounding * std::abs(scaled + offset) + 0x1p-20 * (std::abs(scaled) + std::abs(offset))};
   }
 
-  Bounded project(const cpu::Product& p, const double* x, int expert, int column) const {
+  Bounded project(const cpu::Product& p, const double* x, int expert, int column,
+                  bool rounded) const {
     Bounded sum;
     double half_step = 0;
     for (int k = 0; k < p.params.inner; ++k) {
-      const Bounded w = p.lines_are_columns ? weight(expert, column, k, p.x_type)
-                                            : weight(expert, k, column, p.x_type);
+      const Bounded w = p.lines_are_columns ? weight(expert, column, k, rounded)
+                                            : weight(expert, k, column, rounded);
       sum.value += x[k] * w.value;
       sum.error += std::abs(x[k]) * w.error;
       if (p.int8_activations && p.lines_are_columns && format.code == Code::integer) {
@@ -260,6 +261,11 @@ struct Case {
 
     const int x_size = p.params.slots.sources * p.params.inner;
     x = Array(any_float(), x_size, 2);
+    // Some elements are too small for their group's integers: none, a few, or too many.
+    const int odds = any_of({1 << 30, 300, 30, 3});
+    for (int i = 0; i < x_size; ++i) {
+      if (one_in(odds)) x.set(i, std::ldexp(signed_unit(), -below(24)));
+    }
     if (x_size > 0 && tokens > 2 && one_in(3)) x.set(below(x_size), NAN);
     p.x = x.bytes.data();
     p.x_type = x.type;
@@ -267,7 +273,7 @@ struct Case {
     p.out_type = one_in(2) ? Element::float32 : any_float();
   }
 
-  std::vector<Bounded> reference() const {
+  std::vector<Bounded> reference(bool rounded) const {
     const cpu::Product& p = product;
     const int inner = p.params.inner, columns = p.params.columns;
     std::vector<Bounded> out(size_t(outputs) * columns);
@@ -278,9 +284,9 @@ struct Case {
       for (int k = 0; k < inner; ++k) row[k] = x[size_t(p.slots.x_row(slot)) * inner + k];
       const double weight = p.params.weight_type == Element::none ? 1 : routing_weights[slot];
       for (int column = 0; column < columns; ++column) {
-        Bounded y = up->project(p, row.data(), expert, column);
+        Bounded y = up->project(p, row.data(), expert, column, rounded);
         if (gate) {
-          y = activated(p, gate->project(p, row.data(), expert, column), y);
+          y = activated(p, gate->project(p, row.data(), expert, column, rounded), y);
         } else if (p.activation != Activation::identity) {
           y = activated(p, y, Bounded{1, 0});
         }
@@ -314,9 +320,11 @@ bool agrees(double got, Bounded wanted, Element type) {
 bool passes(int seed) {
   generator.seed(seed);
   Case test;
-  const std::vector<Bounded> wanted = test.reference();
+  const std::vector<Bounded> exact = test.reference(false);
   for (int set = 0; set < int(cpu::instruction_sets().size()); ++set) {
     const char* name = cpu::instruction_sets()[set].c_str();
+    const bool rounds = !std::strcmp(name, "avx512") && test.x.type == Element::bfloat16;
+    const std::vector<Bounded> wanted = rounds ? test.reference(true) : exact;
     const Array got = test.run(set, 0xFF);
     if (got.bytes != test.run(set, 0x55).bytes) {
       std::printf("case %d on %s: two runs differ\n", seed, name);

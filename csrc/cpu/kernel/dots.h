@@ -68,5 +68,37 @@ struct ByteDot {
 };
 #endif
 
+#if MOE_AVX2
+// Without a bfloat16 multiplier, 16-bit integers are the fastest way to keep all of x's bits.
+#define MOE_SHORT_DOT 1
+
+struct ShortDot {
+  using Sum = Ints;
+  static constexpr int kDepth = 2, kMostShift = 0;
+
+  static MOE_INLINE Ints add(Ints sum, Words codes, Words x) {
+    // Left free to reorder integer sums, GCC runs out of registers.
+    return Ints(in_register(Words(sum) + Words(_mm256_madd_epi16(__m256i(codes), __m256i(x)))));
+  }
+};
+
+// Also shifts each code by a part of its x's exponent, so that x may span seven more bits.
+struct ShiftedDot : ShortDot {
+  static constexpr int kMostShift = 7;
+
+  // Codes are signed bytes. In each pair of bytes, one power is zero, which hides that code.
+  static MOE_INLINE Words shift(Words codes, Words powers) {
+    return Words(_mm256_maddubs_epi16(__m256i(powers), __m256i(codes)));
+  }
+};
+#endif
+
+template <typename Dot>
+constexpr bool kInteger = std::is_same_v<typename Dot::Sum, Ints>;
+template <typename Dot>
+constexpr bool kExact = kInteger<Dot> && Dot::kDepth == 2;
+template <typename Dot>
+constexpr bool kShifted = requires { &Dot::shift; };
+
 }  // namespace
 }  // namespace moe::cpu

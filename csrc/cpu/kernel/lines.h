@@ -72,9 +72,10 @@ class Lines {
 
   uintptr_t address(int line) const { return uintptr_t(matrix_.codes) + offset(line); }
 
-  // `padded` whole lines, of which `lines` are real. They are copied only at the buffer's end.
-  Block whole_lines(int first, int lines, int padded, Scratch& scratch) const {
-    Block block = with_scales(first, lines, padded, 0, length_, scratch);
+  // Codes [start, start + length) of `padded` lines, of which `lines` are real. They are copied
+  // only at the buffer's end.
+  Block in_place(int first, int lines, int padded, int start, int length, Scratch& scratch) const {
+    Block block = with_scales(first, lines, padded, start, length, scratch);
     const int64_t readable = padded * line_bytes_ + kOverread, real = lines * line_bytes_;
     block.line_bytes = line_bytes_;
     block.codes = matrix_.codes + offset(first);
@@ -84,12 +85,13 @@ class Lines {
       std::memset(copy + real, 0, readable - real);
       block.codes = copy;
     }
+    block.codes += int64_t(start) * format().bits / 8;
     return block;
   }
 
-  // Codes [start, start + length) of some lines. They are copied together, since lines a power of
-  // two apart would evict each other from the cache.
-  Block line_parts(int first, int lines, int start, int length, Scratch& scratch) const {
+  // The same, always copied together, since many lines a power of two apart would evict each other
+  // from the cache.
+  Block copied(int first, int lines, int start, int length, Scratch& scratch) const {
     Block block = with_scales(first, lines, lines, start, length, scratch);
     const int64_t bytes = length * format().bits / 8, skipped = int64_t(start) * format().bits / 8;
     block.line_bytes = round_up(bytes, kCacheLine) | kCacheLine;
@@ -204,7 +206,8 @@ MOE_INLINE void for_each_block(const Task& task, const Lines& lines, const Lines
     ahead.next = next.address(task.first_column);
     (left > Width ? lines : next)
         .aim_at_scales(left > Width ? line + Width : task.first_column, ahead);
-    body(lines.whole_lines(line, lesser(left, Width), Width, scratch), column, ahead);
+    body(lines.in_place(line, lesser(left, Width), Width, 0, task.product->params.inner, scratch),
+         column, ahead);
   }
 }
 

@@ -70,7 +70,7 @@ class Matmul {
     Prefetcher idle{uintptr_t(panel), 0};
     for (int64_t k = 0; k < inner_; k += kDepth) {
       const int depth = lesser(kDepth, inner_ - k);
-      const Block block = lines.line_parts(k, depth, task.first_column, task.columns, scratch);
+      const Block block = lines.copied(k, depth, task.first_column, task.columns, scratch);
       for (int column = 0; column < task.columns; column += kPanelColumns) {
         decode(block, into_group, column, depth, panel);
         multiply_panel(panel, k, sums.from(0, column), idle);

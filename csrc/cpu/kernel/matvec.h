@@ -5,10 +5,13 @@
 
 #include "csrc/cpu/kernel/decoders.h"
 #include "csrc/cpu/kernel/dots.h"
-#include "csrc/cpu/kernel/quantized_row.h"
+#include "csrc/cpu/kernel/integer_row.h"
 
 namespace moe::cpu {
 namespace {
+
+// So many rows share one pass of the decoder. More would not fit in the registers.
+constexpr int kRowsPerPass = 4, kMostShiftedRows = 2;
 
 template <typename Decoder, typename Dot>
 class Matvec {
@@ -19,41 +22,53 @@ class Matvec {
         chunks_(divide_up(inner_, kChunk)),
         group_vectors_(divide_up(divide_up(inner_, format.group), kLanes)),
         row_vectors_((chunks_ * kOperands + group_vectors_) | 1),
-        x_(reserve<Words>(scratch, Scratch::x, row_vectors_ * rows_)) {
-    if constexpr (kInt8) {
-      arrange_bytes(product, batch, format, scratch);
+        x_(reserve<Words>(scratch, Scratch::x, row_vectors_ * rows_)),
+        strays_(kShifted<Dot> ? rows_ * (chunks_ / kChunksPerStray + 1) : 0, scratch) {
+    if constexpr (kInteger<Dot>) {
+      arrange_integers(product, batch, format, scratch);
     } else {
       arrange_floats(product, batch, format.group, scratch);
     }
   }
 
+  bool holds_x() const { return !strays_.too_many(); }
+
   void multiply(const Task& task, const Lines& lines, const Lines& next, Sums sums,
                 Scratch& scratch) const {
     const auto multiply_block = [&](const Block& block, int column, const Lookahead& ahead) {
-      for (int row = 0; row < rows_; row += kRowsPerPass) {
-        with_constant<kRowsPerPass>(lesser(kRowsPerPass, rows_ - row), [&](auto rows) MOE_LAMBDA {
+      for (int row = 0; row < rows_; row += kRows) {
+        with_constant<kRows>(lesser(kRows, rows_ - row), [&](auto rows) MOE_LAMBDA {
           pass<rows>(block, x_ + row * row_vectors_, sums.from(row, column), ahead);
         });
       }
+      if constexpr (kShifted<Dot>) {
+        for (int line = 0; line < kBlockLines; line += kLanes)
+          add_strays(block, line, sums.from(0, column));
+      }
     };
-    for_each_block<kLanes>(task, lines, next, scratch, multiply_block);
+    for_each_block<kBlockLines>(task, lines, next, scratch, multiply_block);
   }
 
  private:
-  static constexpr int kRowsPerPass = 4;
+  static constexpr int kRows = kShifted<Dot> ? kMostShiftedRows : kRowsPerPass;
+  // Enough lines to hide the cost of starting a block.
+  static constexpr int kBlockLines = kLanes == 16 ? kLanes : kColumnStep;
+  static constexpr int kChunksPerStray = 2;  // With more strays, float32 is faster.
 
   static constexpr int kChunk = Decoder::kChunk, kPerLane = Decoder::kPerLane;
   static constexpr int kSteps = kPerLane / Dot::kDepth;
-  static constexpr bool kInt8 = Dot::kDepth == 4;
+  // Where steps outnumber the vectors that a chunk fills as bytes, a shift picks one byte of two.
+  static constexpr int kByteVectors = kPerLane / 4;
+  static constexpr int kParts = 1 + kShifted<Dot>;
   static constexpr bool kAmplified = Dot::kDepth == 1 && requires { Decoder::gain(0); };
-  // A chunk of x has an operand for each step and, if it is quantized, its lanes' scales.
-  static constexpr int kOperands = kSteps + kInt8;
+  // A chunk of x has kParts operands for each step and, if it is integer, its lanes' units.
+  static constexpr int kOperands = kSteps * kParts + kInteger<Dot>;
 
   // Step J multiplies codes J, J + kSteps, ... of each lane.
   template <int J>
   static MOE_INLINE Words weights(Words codes) {
-    if constexpr (kInt8) {
-      return Decoder::template bytes<J>(codes);
+    if constexpr (kInteger<Dot>) {
+      return Decoder::template bytes<J % kByteVectors>(codes);
     } else if constexpr (Dot::kDepth == 2) {
       return Dot::template look_up<Decoder>(Decoder::split_evenly(codes) >> J * Decoder::kBits);
     } else if constexpr (kAmplified) {
@@ -90,20 +105,25 @@ class Matvec {
     }
   }
 
-  void arrange_bytes(const Product& product, const Batch& batch, const Format& format,
-                     Scratch& scratch) {
+  void arrange_integers(const Product& product, const Batch& batch, const Format& format,
+                        Scratch& scratch) {
     const int shift = __builtin_ctz(format.group);
-    QuantizedRow quantized(inner_, format, scratch);
-    for (int row = 0; row < rows_; ++row) {
-      quantized.quantize(product, batch, row);
+    IntegerRow<Dot> integers(inner_, format, scratch);
+    for (int row = 0; row < rows_ && holds_x(); ++row) {
+      integers.convert(product, batch, row, strays_);
       Words* target = x_ + row * row_vectors_;
       for (int64_t k = 0; k < inner_; k += kChunk) {
-        Words dealt[kSteps];
-        deal(quantized.codes + k, dealt);
-        for (const Words& step : dealt) *target++ = step;
-        *target++ = Words(spread(quantized.scales + (k >> shift), lane_groups(shift)));
+        Words digits[kSteps], powers[kSteps];
+        deal(integers.digits + k * integers.kSize, digits);
+        if (kShifted<Dot>) deal(integers.powers + k * integers.kSize, powers);
+        MOE_UNROLL
+        for (int j = 0; j < kSteps; ++j) {
+          *target++ = digits[j];
+          if (kShifted<Dot>) *target++ = powers[j] << j / kByteVectors * 8;
+        }
+        *target++ = Words(spread(integers.units + (k >> shift), lane_groups(shift)));
       }
-      copy_bytes(target, quantized.sums, group_vectors_ * kVectorBytes);
+      copy_bytes(target, integers.sums, group_vectors_ * kVectorBytes);
     }
   }
 
@@ -131,12 +151,12 @@ class Matvec {
     const int64_t x_stride = row_vectors_;
     const Words* x_sums = first_x + chunks_ * kOperands;
     const Ints lane_group = lane_groups(group_shift);
-    Floats lane_sums[Rows][kLanes];
+    Floats lane_sums[Rows][kBlockLines];
 
-    // Memory delivers one stream fastest, but several rows of x are worth loading only once for two
-    // lines.
-    constexpr int kLines = Rows > 1 && Rows * 8 <= kRegisters ? 2 : 1;
-    for (int64_t line = 0; line < kLanes; line += kLines) {
+    // Memory delivers one stream fastest, but several rows of x, or AVX2's many narrow vectors, are
+    // worth loading only once for two lines.
+    constexpr int kLines = (Rows > 1 || kLanes == 8) && Rows * 8 <= kRegisters ? 2 : 1;
+    for (int64_t line = 0; line < kBlockLines; line += kLines) {
       const uint8_t* codes = first_codes + line * line_bytes;
       const float* scales = first_scales + line * groups;
       const Words* x = first_x;
@@ -175,7 +195,10 @@ class Matvec {
       for (int i = 0; i < kLines * Rows; ++i)
         lane_sums[i % Rows][line + i / Rows] = total[i / Rows][i % Rows];
     }
-    for (int row = 0; row < Rows; ++row) store(sums.at(row, 0), sum_each(lane_sums[row]));
+    for (int row = 0; row < Rows; ++row) {
+      for (int line = 0; line < kBlockLines; line += kLanes)
+        store(sums.at(row, line), sum_each(lane_sums[row] + line));
+    }
   }
 
   template <int Lines, int Rows>
@@ -188,16 +211,42 @@ class Matvec {
       for (int l = 0; l < Lines; ++l) w[l] = weights<j>(codes[l]);
       MOE_UNROLL
       for (int r = 0; r < Rows; ++r) {
-        const Words operand = Lines > 1 ? in_register(x[r * x_stride + j]) : x[r * x_stride + j];
+        Words operand[kParts];
+        for (int i = 0; i < kParts; ++i) {
+          operand[i] = x[r * x_stride + j * kParts + i];
+          if (Lines > 1) operand[i] = in_register(operand[i]);
+        }
         MOE_UNROLL
-        for (int l = 0; l < Lines; ++l) partial[l][r] = Dot::add(partial[l][r], w[l], operand);
+        for (int l = 0; l < Lines; ++l) {
+          Words shifted = w[l];
+          if constexpr (kShifted<Dot>) shifted = Dot::shift(shifted, operand[1]);
+          partial[l][r] = Dot::add(partial[l][r], shifted, operand[0]);
+        }
       }
     });
     MOE_UNROLL
     for (int i = 0; i < Lines * Rows; ++i) {
       const int l = i / Rows, r = i % Rows;
       const Floats sum = __builtin_convertvector(partial[l][r], Floats);
-      total[l][r] += (kInt8 ? sum * Floats(x[r * x_stride + kSteps]) : sum) * scale[l];
+      total[l][r] +=
+          (kInteger<Dot> ? sum * Floats(x[r * x_stride + kOperands - 1]) : sum) * scale[l];
+    }
+  }
+
+  void add_strays(const Block& block, int64_t first, Sums sums) const {
+    for (const Stray& stray : strays_) {
+      const int64_t bit = int64_t(stray.k) * Decoder::kBits, group = stray.k >> block.group_shift;
+      const auto by_line = [&](const float* values) MOE_LAMBDA {
+        return vector_of<Floats>(
+            [&](int64_t line) MOE_LAMBDA { return values[(first + line) * block.groups + group]; });
+      };
+      const Words codes = vector_of<Words>([&](int line) MOE_LAMBDA {
+        return load<uint32_t>(block.codes + (first + line) * block.line_bytes + bit / 8);
+      });
+      const Floats w = weight<Decoder, 0>(codes >> uint32_t(bit % 8), by_line(block.scales),
+                                          by_line(block.biases));
+      float* target = sums.at(stray.row, first);
+      store(target, load<Floats>(target) + stray.value * w);
     }
   }
 
@@ -217,6 +266,7 @@ class Matvec {
   int inner_, rows_;
   int64_t chunks_, group_vectors_, row_vectors_;
   Words* x_;  // For each row: its chunks in the decoder's order, then its groups' sums.
+  Strays strays_;
 };
 
 }  // namespace

@@ -20,7 +20,11 @@ struct ScalesByGroup {
     scales = reserve<Floats>(scratch, Scratch::by_group, 2 * kPanelVectors * stride);
     biases = scales + kPanelVectors * stride;
     fill(scales, block.scales, block.groups);
-    if (block.biases != block.scales) fill(biases, block.biases, block.groups);
+    if (block.biases != block.scales) {
+      fill(biases, block.biases, block.groups);
+    } else {
+      std::memset(biases, 0, kPanelVectors * stride * sizeof(Floats));
+    }
   }
 
   void fill(Floats* target, const float* source, int64_t groups) const {
@@ -41,61 +45,64 @@ struct ScalesByGroup {
   Floats* biases;
 };
 
-// For lines that are columns: calls body(codes, k) for each lane's worth of codes in [start, start
-// + depth), with lanes along the lines of one of the panel's vectors. Transposing codes that are
-// still packed takes a fraction of the shuffles that their values would.
-template <typename Decoder, typename Body>
-MOE_INLINE void for_each_transposed(const Block& block, int vector, int start, int depth,
-                                    Body body) {
+// For lines that are columns: fills the panel for [start, start + depth) with operand(codes,
+// vector, k, step). The lanes of `codes` run along that vector's lines, and start at code k.
+// Transposing codes that are still packed takes a fraction of the shuffles that their values would.
+template <typename Decoder, typename Dot, typename Operand>
+MOE_INLINE void fill_across_lines(const Block& block, int start, int depth, Words* __restrict panel,
+                                  Operand operand) {
   const int64_t line_bytes = block.line_bytes;
-  const uint8_t* codes =
-      block.codes + vector * kLanes * line_bytes + int64_t(start) * Decoder::kBits / 8;
+  const uint8_t* codes = block.codes + int64_t(start) * Decoder::kBits / 8;
   for (int k = 0; k < depth; k += Decoder::kChunk, codes += Decoder::kChunkBytes) {
-    Words square[kLanes];
+    Words squares[kPanelVectors][kLanes];
     MOE_UNROLL
-    for (int i = 0; i < kLanes; ++i) square[i] = Decoder::load_chunk(codes + i * line_bytes);
-    transpose(square);
+    for (int v = 0; v < kPanelVectors; ++v) {
+      Words square[kLanes];
+      MOE_UNROLL
+      for (int i = 0; i < kLanes; ++i)
+        square[i] = Decoder::load_chunk(codes + (v * kLanes + i) * line_bytes);
+      transpose(square);
+      MOE_UNROLL
+      for (int i = 0; i < kLanes; ++i) squares[v][i] = square[i];
+    }
     const int real = lesser(kLanes, (depth - k) / Decoder::kPerLane);
 #pragma GCC unroll 1
-    for (int i = 0; i < real; ++i) body(square[i], start + k + i * Decoder::kPerLane);
+    for (int i = 0; i < real; ++i) {
+      // Stores set the pace, and are faster in order.
+      unrolled<Decoder::kPerLane / Dot::kDepth>([&](auto step) MOE_LAMBDA {
+        MOE_UNROLL
+        for (int v = 0; v < kPanelVectors; ++v)
+          *panel++ = operand(squares[v][i], v, start + k + i * Decoder::kPerLane, step);
+      });
+    }
   }
 }
 
 template <typename Decoder, typename Dot>
 void decode_across_lines(const Block& block, const ScalesByGroup& by_group, int start, int depth,
                          Words* __restrict panel) {
-  constexpr int kPerLane = Decoder::kPerLane;
   const int group_shift = block.group_shift;
-  for (int vector = 0; vector < kPanelVectors; ++vector) {
-    const Floats* scales = by_group.scales + vector * by_group.stride;
-    const Floats* biases = by_group.biases + vector * by_group.stride;
-    Words* target = panel + vector;
-    for_each_transposed<Decoder>(block, vector, start, depth, [&](Words codes, int k) MOE_LAMBDA {
-      const Floats scale = scales[k >> group_shift];
-      const Floats bias = Decoder::kHasBias ? biases[k >> group_shift] : scale;
-      Floats values[kPerLane];
-      unrolled<kPerLane>([&](auto j)
-                             MOE_LAMBDA { values[j] = weight<Decoder, j>(codes, scale, bias); });
-      MOE_UNROLL
-      for (int j = 0; j < kPerLane; j += Dot::kDepth, target += kPanelVectors) {
-        *target = Dot::operand(values + j);
-      }
-    });
-  }
+  const Floats *scales = by_group.scales, *biases = by_group.biases;
+  const int64_t stride = by_group.stride;
+  fill_across_lines<Decoder, Dot>(
+      block, start, depth, panel, [&](Words codes, int vector, int k, auto step) MOE_LAMBDA {
+        const int64_t at = vector * stride + (k >> group_shift);
+        Floats values[Dot::kDepth];
+        unrolled<Dot::kDepth>([&](auto i) MOE_LAMBDA {
+          values[i] =
+              weight<Decoder, decltype(step)() * Dot::kDepth + i>(codes, scales[at], biases[at]);
+        });
+        return Dot::operand(values);
+      });
 }
 
-// The bare codes as bytes, for int8 activations.
-template <typename Decoder>
+// The bare codes as integers.
+template <typename Decoder, typename Dot>
 void unpack_across_lines(const Block& block, int start, int depth, Words* __restrict panel) {
-  for (int vector = 0; vector < kPanelVectors; ++vector) {
-    Words* target = panel + vector;
-    for_each_transposed<Decoder>(block, vector, start, depth, [&](Words codes, int) MOE_LAMBDA {
-      unrolled<Decoder::kPerLane / 4>([&](auto j) MOE_LAMBDA {
-        *target = Decoder::template bytes<j>(codes);
-        target += kPanelVectors;
-      });
-    });
-  }
+  fill_across_lines<Decoder, Dot>(block, start, depth, panel,
+                                  [](Words codes, int, int, auto step) MOE_LAMBDA {
+                                    return integers<Decoder, Dot::kDepth, step>(codes);
+                                  });
 }
 
 // For lines that run along the columns: `depth` lines, from `column` of the block on. The block

@@ -73,8 +73,8 @@ MOE_INLINE void multiply_tile(const Words* panel, const float* x, int steps, Pre
     if (Dot::kDepth > 1) prefetch<Cache::second>(ahead + stride);
     add_step();
   }
-  // Groups of bytes are always an even number of steps.
-  if (Dot::kDepth < 4 && steps > 0) add_step();
+  // Groups of integers are always an even number of steps.
+  if (!kInteger<Dot> && steps > 0) add_step();
   prefetcher.address = ahead;
   for_each_sum(finish);
 }

@@ -156,6 +156,17 @@ MOE_INLINE Vector keep_first(Vector vector, int count) {
   return Vector(Ints(vector) & (kLaneNumbers < count));
 }
 
+// Bit i says whether lane i of a comparison is true.
+MOE_INLINE uint32_t lane_bits(Ints mask) {
+#if MOE_AVX2
+  return _mm256_movemask_ps(__m256(mask));
+#else
+  uint32_t bits = 0;
+  for (int i = 0; i < kLanes; ++i) bits |= mask[i] & 1u << i;
+  return bits;
+#endif
+}
+
 // An address to prefetch need not lie in any buffer, so it is not a pointer.
 enum class Cache { second = 2, first = 3 };
 
@@ -276,11 +287,14 @@ MOE_INLINE Words load_fields(const uint8_t* stream) {
   const Words bytes = load_streamed<(First + kLanes) * Bits / 8>(stream);
   return Words(_mm512_permutexvar_epi8(__m512i(index), __m512i(bytes))) >> shifts;
 #elif MOE_AVX2 || MOE_NEON
-  constexpr Bytes index =
-      vector_of<Bytes>([=](int i) { return byte_of(i / 4) - byte_of(i / 16 * 4) + i % 4; });
+  // The lane at whose byte the second block of 16 starts. One broadcast is cheaper than two loads.
+  constexpr int kSecond = Bits <= 16 && Bits * First % 8 == 0 ? 0 : 4;
+  constexpr Bytes index = vector_of<Bytes>(
+      [=](int i) { return (byte_of(i / 4) - byte_of(i / 16 * kSecond) + i % 4) % 16; });
 #if MOE_AVX2
-  const Bytes blocks = Bytes(
-      _mm256_set_m128i(load<__m128i>(stream + byte_of(4)), load<__m128i>(stream + byte_of(0))));
+  const __m128i first = load<__m128i>(stream + byte_of(0));
+  const Bytes blocks = Bytes(kSecond ? _mm256_set_m128i(load<__m128i>(stream + byte_of(4)), first)
+                                     : _mm256_broadcastsi128_si256(first));
 #else
   const Bytes blocks = load<Bytes>(stream + byte_of(0));
 #endif
@@ -380,13 +394,14 @@ MOE_INLINE Halves to_float16(Floats values) {
 // included.
 constexpr float kE4m3Gain = 1.0f / 256;
 
-// Converts the e4m3 code in the high byte of each 16-bit element.
+// Converts the e4m3 code in the high byte of each 16-bit element, whose low byte is zero.
 template <typename Vector>
 MOE_INLINE Vector e4m3_as_float16(Vector codes) {
   using Signed = decltype(codes < codes);
-  const Vector moved = Vector(Signed(codes) >> 1) & 0xBF80;
-  // Only NaN's seven ones carry into the exponent's top bit, which makes it float16's NaN.
-  return moved | ((moved + 0x80) & 0x4000);
+  const Vector moved = Vector(Signed(codes) >> 1);
+  // The exponent's top bit is now a copy of the sign. This clears it, unless NaN's seven ones carry
+  // into it, which makes float16's NaN.
+  return moved ^ ((moved + 0x80) & 0x4000);
 }
 
 MOE_INLINE Floats from_bfloat16(Halves halves) { return Floats(to_words(halves) << 16); }
