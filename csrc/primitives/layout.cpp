@@ -13,16 +13,18 @@ bool is_pooled(const mx::array& array, const mx::Stream& stream) {
          array.nbytes() <= kMostPooledBytes && array.buffer_size() <= kMostPooledBytes;
 }
 
-// MLX does not export its copies, so this runs the primitive of a node that would make one. The
-// node's hold on the input also keeps MLX from reusing the input's own buffer for the copy.
-mx::array copied_by(const mx::array& node, const mx::array& in) {
-  std::vector<mx::array> outputs{mx::array(in.shape(), in.dtype(), nullptr, {})};
+// MLX does not export its copies, so this runs a node that makes one. The node must be its own
+// output, since the GPU's copies ask their output's primitive for the stream. The second hold on
+// the input keeps MLX from reusing the input's own buffer.
+mx::array copied_by(mx::array node, const mx::array& in) {
+  std::vector<mx::array> outputs{node};
   if (node.primitive().device() == mx::Device::gpu) {
     node.primitive().eval_gpu({in}, outputs);
   } else {
     node.primitive().eval_cpu({in}, outputs);
   }
-  return outputs[0];
+  node.detach();
+  return node;
 }
 
 // Copies enough repeats of the input to need an ordinary allocation, and keeps the first.
