@@ -11,7 +11,7 @@ namespace moe::cpu {
 namespace {
 
 // So many rows share one pass of the decoder. More would not fit in the registers.
-constexpr int kRowsPerPass = 4, kMostShiftedRows = 2;
+constexpr int kRowsPerPass = kLanes == 16 ? 5 : 4, kMostShiftedRows = 2;
 
 template <typename Decoder, typename Dot>
 class Matvec {
@@ -155,7 +155,7 @@ class Matvec {
 
     // Memory delivers one stream fastest, but several rows of x, or AVX2's many narrow vectors, are
     // worth loading only once for two lines.
-    constexpr int kLines = (Rows > 1 || kLanes == 8) && Rows * 8 <= kRegisters ? 2 : 1;
+    constexpr int kLines = (Rows > 1 || kLanes == 8) && (kRegisters == 32 || Rows <= 2) ? 2 : 1;
     for (int64_t line = 0; line < kBlockLines; line += kLines) {
       const uint8_t* codes = first_codes + line * line_bytes;
       const float* scales = first_scales + line * groups;
