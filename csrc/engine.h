@@ -7,7 +7,7 @@ namespace moe {
 // `stock` builds nothing here: an op only validates, and Python composes MLX's own operations.
 enum class EngineKind { stock, cpu, cuda, simdgroup, nax };
 
-// The loop over K. `direct` needs no sort; the others are engines of the tiled kernel.
+// The loop over K. All but `direct` are engines of the tiled kernel.
 enum class Loop { direct, vector, simdgroup, nax, mma, wgmma };
 
 // How a product is divided. Every field but `loop` is 0 for the direct kernels.
@@ -27,6 +27,7 @@ struct Tile {
 struct Plan {
   Tile tile;
   bool counts_first = false;  // Whether the sort takes two launches.
+  bool sorts = true;          // Without a sort, a tile holds only rows that share an id.
 
   bool operator==(const Plan&) const = default;
 };

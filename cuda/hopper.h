@@ -5,25 +5,86 @@
 
 namespace moe::hopper {
 
-// Copies `Bytes` bytes to shared memory, or writes zeros and reads nothing if not `present`.
+MOE_FUNC uint shared_address(const void* at) { return __cvta_generic_to_shared(at); }
+
+// Fills `Bytes` bytes of shared memory: `present` of them from `from`, and the rest with zeros.
+// The compiler would turn an `if` in place of `wanted` into a branch.
 template <int Bytes>
-MOE_FUNC void copy_async(uint to, const void* from, bool present) {
+MOE_FUNC void copy_async(uint to, const void* from, uint present, bool wanted = true) {
+#define MOE_COPY(cache)                                                   \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %4, 0; @p cp.async." cache \
+               ".shared.global.L2::256B [%0], [%1], %2, %3; }" ::"r"(to), \
+               "l"(from), "n"(Bytes), "r"(present), "r"(uint(wanted)))
   if constexpr (Bytes == 16) {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(to), "l"(from),
-                 "r"(present ? 16 : 0));
+    MOE_COPY("cg");
   } else {
-    asm volatile("cp.async.ca.shared.global.L2::128B [%0], [%1], %2, %3;" ::"r"(to), "l"(from),
-                 "n"(Bytes), "r"(present ? Bytes : 0));
+    MOE_COPY("ca");
   }
+#undef MOE_COPY
 }
 
-MOE_FUNC void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+// `base` + `count` * `stride` in one instruction, where the compiler would take several.
+template <typename T>
+MOE_FUNC T* strided(T* base, uint count, uint stride) {
+  size_t result;
+  asm("mad.wide.u32 %0, %1, %2, %3;"
+      : "=l"(result)
+      : "r"(count), "r"(stride * uint(sizeof(T))), "l"(__cvta_generic_to_global(base)));
+  return static_cast<T*>(__cvta_global_to_generic(result));
+}
 
-// Also shows the finished copies to the matrix units, which read through another proxy.
-template <int Pending>
-MOE_FUNC void await_copies() {
-  asm volatile("cp.async.wait_group %0;" ::"n"(Pending) : "memory");
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
+MOE_FUNC void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
+// Shows finished copies to the matrix units, which read through another proxy.
+MOE_FUNC void publish_copies() { asm volatile("fence.proxy.async.shared::cta;" ::: "memory"); }
+
+// Opens each time that a set number have arrived. Its openings are even and odd in turn.
+struct Barrier {
+  ulong state;
+
+  MOE_FUNC void expect(uint arrivals) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals)
+                 : "memory");
+  }
+  MOE_FUNC void arrive_if(bool wanted) {
+    asm volatile(
+        "{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared.b64 _, [%0]; }" ::"r"(
+            shared_address(this)),
+        "r"(uint(wanted))
+        : "memory");
+  }
+  // Returns at once. The arrival counts when this thread's copies have landed.
+  MOE_FUNC void arrive_after_copies() {
+    asm volatile("cp.async.mbarrier.arrive.noinc.shared.b64 [%0];" ::"r"(shared_address(this))
+                 : "memory");
+  }
+  MOE_FUNC void await(uint parity) {
+    asm volatile(
+        "{ .reg .pred open; again: mbarrier.try_wait.parity.shared.b64 open, [%0], %1;"
+        " @!open bra again; }" ::"r"(shared_address(this)),
+        "r"(parity)
+        : "memory");
+  }
+};
+
+// Unlike __byte_perm, a selector with its top bit set gives eight copies of its byte's top bit.
+MOE_FUNC uint permuted(uint word, uint selectors) {
+  uint result;
+  asm("prmt.b32 %0, %1, 0, %2;" : "=r"(result) : "r"(word), "r"(selectors));
+  return result;
+}
+
+// Read anew, so that what follows from it is not held in registers from tile to tile.
+MOE_FUNC uint thread_index() {
+  uint index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
+
+MOE_FUNC uint multiprocessors() {
+  uint count;
+  asm("mov.u32 %0, %%nsmid;" : "=r"(count));
+  return count;
 }
 
 template <int Count>
@@ -58,19 +119,10 @@ MOE_FUNC void pin(uint (&weights)[2][4]) {
 
 // Makes the compiler hold an address in registers, where it would work it out again at each use.
 template <typename T>
-MOE_FUNC const T* kept(const T* address) {
+MOE_FUNC T* kept(T* address) {
   size_t held = __cvta_generic_to_global(address);
   asm("" : "+l"(held));
-  return static_cast<const T*>(__cvta_global_to_generic(held));
-}
-
-// All threads of the threadgroup meet here, from whichever branch they are in.
-MOE_FUNC void meet() { asm volatile("bar.sync 0;" ::: "memory"); }
-
-// Only the first `Threads` threads meet here.
-template <int Threads>
-MOE_FUNC void meet_first() {
-  asm volatile("bar.sync 1, %0;" ::"n"(Threads) : "memory");
+  return static_cast<T*>(__cvta_global_to_generic(held));
 }
 
 // Describes rows of 128 bytes whose 16-byte pieces are swizzled, in groups of eight rows.
@@ -79,50 +131,72 @@ MOE_FUNC unsigned long swizzled_rows(uint address) {
 }
 
 // clang-format off
-#define MOE_SUMS_4(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
-#define MOE_SUMS_8(i) MOE_SUMS_4(i), MOE_SUMS_4(i + 4)
-#define MOE_SUMS_16(i) MOE_SUMS_8(i), MOE_SUMS_8(i + 8)
-#define MOE_SUMS_24(i) MOE_SUMS_16(i), MOE_SUMS_8(i + 16)
-#define MOE_SUMS_32(i) MOE_SUMS_16(i), MOE_SUMS_16(i + 16)
-#define MOE_SUMS_40(i) MOE_SUMS_32(i), MOE_SUMS_8(i + 32)
-#define MOE_SUMS_48(i) MOE_SUMS_32(i), MOE_SUMS_16(i + 32)
-#define MOE_SUMS_64(i) MOE_SUMS_32(i), MOE_SUMS_32(i + 32)
-#define MOE_SUMS_80(i) MOE_SUMS_64(i), MOE_SUMS_16(i + 64)
-#define MOE_SUMS_96(i) MOE_SUMS_64(i), MOE_SUMS_32(i + 64)
-#define MOE_LIST_4 "%0,%1,%2,%3"
-#define MOE_LIST_8 MOE_LIST_4 ",%4,%5,%6,%7"
-#define MOE_LIST_16 MOE_LIST_8 ",%8,%9,%10,%11,%12,%13,%14,%15"
-#define MOE_LIST_24 MOE_LIST_16 ",%16,%17,%18,%19,%20,%21,%22,%23"
-#define MOE_LIST_32 MOE_LIST_24 ",%24,%25,%26,%27,%28,%29,%30,%31"
-#define MOE_LIST_40 MOE_LIST_32 ",%32,%33,%34,%35,%36,%37,%38,%39"
-#define MOE_LIST_48 MOE_LIST_40 ",%40,%41,%42,%43,%44,%45,%46,%47"
-#define MOE_LIST_64 MOE_LIST_48 ",%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"
-#define MOE_LIST_80 MOE_LIST_64 ",%64,%65,%66,%67,%68,%69,%70,%71,%72,%73,%74,%75,%76,%77,%78,%79"
-#define MOE_LIST_96 MOE_LIST_80 ",%80,%81,%82,%83,%84,%85,%86,%87,%88,%89,%90,%91,%92,%93,%94,%95"
-#define MOE_WGMMA_OF(type, rows, count, operands)                                          \
+#define MOE_SUMS_AT(i) "+f"(sums[i]), "+f"(sums[i + 1]), "+f"(sums[i + 2]), "+f"(sums[i + 3])
+#define MOE_SUMS_8 MOE_SUMS_AT(0)
+#define MOE_SUMS_16 MOE_SUMS_8, MOE_SUMS_AT(4)
+#define MOE_SUMS_32 MOE_SUMS_16, MOE_SUMS_AT(8), MOE_SUMS_AT(12)
+#define MOE_SUMS_48 MOE_SUMS_32, MOE_SUMS_AT(16), MOE_SUMS_AT(20)
+#define MOE_SUMS_64 MOE_SUMS_48, MOE_SUMS_AT(24), MOE_SUMS_AT(28)
+#define MOE_SUMS_80 MOE_SUMS_64, MOE_SUMS_AT(32), MOE_SUMS_AT(36)
+#define MOE_SUMS_96 MOE_SUMS_80, MOE_SUMS_AT(40), MOE_SUMS_AT(44)
+#define MOE_SUMS_112 MOE_SUMS_96, MOE_SUMS_AT(48), MOE_SUMS_AT(52)
+#define MOE_SUMS_128 MOE_SUMS_112, MOE_SUMS_AT(56), MOE_SUMS_AT(60)
+#define MOE_SUMS_144 MOE_SUMS_128, MOE_SUMS_AT(64), MOE_SUMS_AT(68)
+#define MOE_SUMS_160 MOE_SUMS_144, MOE_SUMS_AT(72), MOE_SUMS_AT(76)
+#define MOE_SUMS_176 MOE_SUMS_160, MOE_SUMS_AT(80), MOE_SUMS_AT(84)
+#define MOE_SUMS_192 MOE_SUMS_176, MOE_SUMS_AT(88), MOE_SUMS_AT(92)
+#define MOE_SUMS_208 MOE_SUMS_192, MOE_SUMS_AT(96), MOE_SUMS_AT(100)
+#define MOE_SUMS_224 MOE_SUMS_208, MOE_SUMS_AT(104), MOE_SUMS_AT(108)
+#define MOE_SUMS_240 MOE_SUMS_224, MOE_SUMS_AT(112), MOE_SUMS_AT(116)
+#define MOE_SUMS_256 MOE_SUMS_240, MOE_SUMS_AT(120), MOE_SUMS_AT(124)
+#define MOE_LIST_8 "%0,%1,%2,%3"
+#define MOE_LIST_16 MOE_LIST_8 ",%4,%5,%6,%7"
+#define MOE_LIST_32 MOE_LIST_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
+#define MOE_LIST_48 MOE_LIST_32 ",%16,%17,%18,%19,%20,%21,%22,%23"
+#define MOE_LIST_64 MOE_LIST_48 ",%24,%25,%26,%27,%28,%29,%30,%31"
+#define MOE_LIST_80 MOE_LIST_64 ",%32,%33,%34,%35,%36,%37,%38,%39"
+#define MOE_LIST_96 MOE_LIST_80 ",%40,%41,%42,%43,%44,%45,%46,%47"
+#define MOE_LIST_112 MOE_LIST_96 ",%48,%49,%50,%51,%52,%53,%54,%55"
+#define MOE_LIST_128 MOE_LIST_112 ",%56,%57,%58,%59,%60,%61,%62,%63"
+#define MOE_LIST_144 MOE_LIST_128 ",%64,%65,%66,%67,%68,%69,%70,%71"
+#define MOE_LIST_160 MOE_LIST_144 ",%72,%73,%74,%75,%76,%77,%78,%79"
+#define MOE_LIST_176 MOE_LIST_160 ",%80,%81,%82,%83,%84,%85,%86,%87"
+#define MOE_LIST_192 MOE_LIST_176 ",%88,%89,%90,%91,%92,%93,%94,%95"
+#define MOE_LIST_208 MOE_LIST_192 ",%96,%97,%98,%99,%100,%101,%102,%103"
+#define MOE_LIST_224 MOE_LIST_208 ",%104,%105,%106,%107,%108,%109,%110,%111"
+#define MOE_LIST_240 MOE_LIST_224 ",%112,%113,%114,%115,%116,%117,%118,%119"
+#define MOE_LIST_256 MOE_LIST_240 ",%120,%121,%122,%123,%124,%125,%126,%127"
+#define MOE_WGMMA_OF(type, rows, operands)                                                 \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #rows "k16.f32." type "." type          \
-               " {" MOE_LIST_##count "}, " operands ", 1, 1, 1, 0;"                        \
-               : MOE_SUMS_##count(0)                                                       \
+               " {" MOE_LIST_##rows "}, " operands ", 1, 1, 1, 0;"                         \
+               : MOE_SUMS_##rows                                                           \
                : "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3]), "l"(x))
-#define MOE_WGMMA(rows, count, operands)                                                   \
-  if constexpr (Rows == rows && is_same_v<X, half>) MOE_WGMMA_OF("f16", rows, count, operands); \
-  if constexpr (Rows == rows && is_same_v<X, bfloat>) MOE_WGMMA_OF("bf16", rows, count, operands)
+#define MOE_WGMMA(rows, operands)                                                          \
+  if constexpr (Rows == rows && is_same_v<X, half>) MOE_WGMMA_OF("f16", rows, operands);   \
+  if constexpr (Rows == rows && is_same_v<X, bfloat>) MOE_WGMMA_OF("bf16", rows, operands)
 // clang-format on
 
 // Adds the product of 64 weight lines, in a warpgroup's registers, and `Rows` rows of x, 16 deep.
 template <typename X, int Rows>
 MOE_FUNC void multiply(float (&sums)[Rows / 2], const uint (&weights)[4], unsigned long x) {
-  static_assert(Rows == 8 || (Rows <= 192 && Rows % (Rows <= 96 ? 16 : 32) == 0));
-  MOE_WGMMA(8, 4, "{%4,%5,%6,%7}, %8");
-  MOE_WGMMA(16, 8, "{%8,%9,%10,%11}, %12");
-  MOE_WGMMA(32, 16, "{%16,%17,%18,%19}, %20");
-  MOE_WGMMA(48, 24, "{%24,%25,%26,%27}, %28");
-  MOE_WGMMA(64, 32, "{%32,%33,%34,%35}, %36");
-  MOE_WGMMA(80, 40, "{%40,%41,%42,%43}, %44");
-  MOE_WGMMA(96, 48, "{%48,%49,%50,%51}, %52");
-  MOE_WGMMA(128, 64, "{%64,%65,%66,%67}, %68");
-  MOE_WGMMA(160, 80, "{%80,%81,%82,%83}, %84");
-  MOE_WGMMA(192, 96, "{%96,%97,%98,%99}, %100");
+  static_assert(Rows == 8 || (Rows <= 256 && Rows % 16 == 0));
+  MOE_WGMMA(8, "{%4,%5,%6,%7}, %8");
+  MOE_WGMMA(16, "{%8,%9,%10,%11}, %12");
+  MOE_WGMMA(32, "{%16,%17,%18,%19}, %20");
+  MOE_WGMMA(48, "{%24,%25,%26,%27}, %28");
+  MOE_WGMMA(64, "{%32,%33,%34,%35}, %36");
+  MOE_WGMMA(80, "{%40,%41,%42,%43}, %44");
+  MOE_WGMMA(96, "{%48,%49,%50,%51}, %52");
+  MOE_WGMMA(112, "{%56,%57,%58,%59}, %60");
+  MOE_WGMMA(128, "{%64,%65,%66,%67}, %68");
+  MOE_WGMMA(144, "{%72,%73,%74,%75}, %76");
+  MOE_WGMMA(160, "{%80,%81,%82,%83}, %84");
+  MOE_WGMMA(176, "{%88,%89,%90,%91}, %92");
+  MOE_WGMMA(192, "{%96,%97,%98,%99}, %100");
+  MOE_WGMMA(208, "{%104,%105,%106,%107}, %108");
+  MOE_WGMMA(224, "{%112,%113,%114,%115}, %116");
+  MOE_WGMMA(240, "{%120,%121,%122,%123}, %124");
+  MOE_WGMMA(256, "{%128,%129,%130,%131}, %132");
 }
 
 }  // namespace moe::hopper

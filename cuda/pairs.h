@@ -2,6 +2,7 @@
 // 16-bit arithmetic wherever that rounds only once.
 #pragma once
 
+#include "cuda/hopper.h"
 #include "metal/product/matrix.h"
 
 namespace moe {
@@ -19,6 +20,9 @@ struct Packed {
     if constexpr (is_same_v<X, half>) return as_type<uint>(__floats2half2_rn(low, high));
     return as_type<uint>(__floats2bfloat162_rn(low, high));
   }
+  MOE_FUNC static uint twice(X value) { return as_type<uint>(Pair(value, value)); }
+  MOE_FUNC static uint low_twice(uint pair) { return twice(as_type<Pair>(pair).x); }
+  MOE_FUNC static uint high_twice(uint pair) { return twice(as_type<Pair>(pair).y); }
   MOE_FUNC static uint fused(uint a, uint b, uint c) {
     return as_type<uint>(__hfma2(as_type<Pair>(a), as_type<Pair>(b), as_type<Pair>(c)));
   }
@@ -37,19 +41,18 @@ struct PairDecoder {
   static constexpr bool kPackedIntegers = F::kHasBias && is_same_v<typename F::Stored, X>;
   static constexpr bool kPackedE2M1 = F::kKind == Code::e2m1;
 
-  // A group's scale in the form that `decode` multiplies by.
+  // A group's scale in the form that `decode` multiplies by. Only a bias needs the second word.
   MOE_FUNC static uint2 prepare(StoredScale<F> stored) {
     const Scale scale = stored.widen();
     if constexpr (kPackedIntegers) {
-      return {as_type<ushort>(stored.factor) * 0x10001u, as_type<ushort>(stored.bias) * 0x10001u};
+      return {Math::twice(stored.factor), Math::twice(stored.bias)};
     } else if constexpr (kPackedE2M1) {
       // Moving the bits leaves a value 2^(bias - 1) too small, and one factor cannot always hold
       // both that and the scale.
       const float lift = float_from_bits((126 + Math::kExponentBias) << 23);
-      const bool tiny = scale.factor < 1.0f / 16384.0f;
-      const float first = tiny ? lift / 16384.0f : lift;
-      const float second = tiny ? scale.factor * 16384.0f : scale.factor;
-      return {Math::of(first, first), Math::of(second, second)};
+      const bool tiny = is_same_v<X, half> && scale.factor < 1.0f / 16384.0f;
+      return {
+          Math::of(tiny ? lift / 16384.0f : lift, tiny ? scale.factor * 16384.0f : scale.factor)};
     } else {
       return {bits_of(scale.factor), bits_of(scale.bias)};
     }
@@ -73,9 +76,8 @@ struct PairDecoder {
     if constexpr (kPackedIntegers) {
       return Math::fused(integers(codes), scale.x, scale.y);
     } else if constexpr (kPackedE2M1) {
-      constexpr int kShift = Math::kMantissaBits - 1;
-      const uint bits = masked_or(codes << kShift, 0x70007u << kShift, (codes << 12) & 0x80008000u);
-      return Math::times(Math::times(bits, scale.x), scale.y);
+      const uint lifted = Math::times(e2m1_bits(words, eighth, quarter), Math::low_twice(scale.x));
+      return Math::times(lifted, Math::high_twice(scale.x));
     } else if constexpr (F::kKind == Code::e4m3) {
       uint halves;
       asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(ushort(__byte_perm(codes, 0, 0x20))));
@@ -86,6 +88,17 @@ struct PairDecoder {
       const uint high = codes >> 16;
       return Math::of(F::decode(&codes, 0, wide), F::decode(&high, 0, wide));
     }
+  }
+
+  // Each code's sign at the top of its half, and its other bits across the exponent's lower edge.
+  MOE_FUNC static uint e2m1_bits(const uint* words, int eighth, uint quarter) {
+    if constexpr (is_same_v<X, half>) {
+      const uint codes = spread(words, eighth, quarter);
+      return masked_or(codes << 9, 0x0E000E00u, (codes << 12) & 0x80008000u);
+    }
+    // The top byte repeats the second code's sign, which then survives the multiplication.
+    const uint codes = hopper::permuted(words[eighth], 0x8440 | quarter * 0x1001);
+    return (codes * 0x40040u | codes << 12) & 0x81C081C0u;
   }
 
   // The codes' exact values, by way of a float whose mantissa counts in ones.

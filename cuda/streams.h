@@ -1,144 +1,155 @@
-// The Hopper loop's operands on their way through shared memory. `Threads` threads do the copying,
-// and `copier` is a thread's number among them.
+// The Hopper loop's operands on their way into shared memory. Copying never waits for data, so it
+// can run as far ahead as there is room. `S` is the engine, which holds the sizes.
 #pragma once
 
 #include "cuda/hopper.h"
-#include "cuda/pairs.h"
-#include "metal/product/tile.h"
+#include "metal/product/job.h"
 
 namespace moe {
 
-// Half of a tile's lines: its gate or its up, or with no gate one half of its columns.
-// `LineAlignment` is the power of two, up to 16, that divides the bytes of every line.
-template <typename X, typename F, int Lines, int Depth, int Threads, int LineAlignment>
-struct WeightStream {
-  using Decoder = PairDecoder<X, F>;
+MOE_FUNC constexpr int power_of_two_from(int count) {
+  return count <= 1 ? 1 : 2 * power_of_two_from(ceil_div(count, 2));
+}
+
+// Half of a tile's lines: its gate or its up, or with no gate every second column. Lines past the
+// matrix are not read, since whatever is in their place only reaches sums that are never stored.
+template <typename F, int Step>
+struct Side {
+  using Format = F;
+  static constexpr int kStep = Step;
+
+  Matrix<F> matrix;
+  int first;
+
+  MOE_FUNC Line<F> line(int index) const { return matrix.line(first + index * Step); }
+  MOE_FUNC int lines_left() const { return (matrix.lines - first + Step - 1) / Step; }
+};
+
+// The codes of one side, for one step.
+template <typename S, typename F, int Depth>
+struct CodeStream {
+  static constexpr int kLines = S::kLines / 2;
   static constexpr int kLineBytes = Depth * F::kBits / 8;
-  static constexpr int kPiece = kLineBytes % LineAlignment == 0 ? LineAlignment : 8;
-  static constexpr int kPiecesPerLine = kLineBytes / kPiece;
-  static constexpr int kPieceTurns = ceil_div(Lines * kPiecesPerLine, Threads);
+  static constexpr int kPiece = kLineBytes % S::kLineAlignment == 0 ? S::kLineAlignment : 8;
+  static constexpr int kLanes = power_of_two_from(ceil_div(kLineBytes, kLineBytes > 128 ? 32 : 16));
+  static constexpr int kSpacing = S::kCopiers / kLanes;
   // An odd number of 16-byte vectors puts eight lines on different banks.
   static constexpr int kStride = (ceil_div(kLineBytes, 16) | 1) * 16;
-  static constexpr int kGroup = F::kGroup < Depth ? F::kGroup : Depth;
-  static constexpr int kGroups = Depth / kGroup;
-  static constexpr int kScaleTurns = ceil_div(Lines * kGroups, Threads);
-  static constexpr int kScaleStride = kGroups | 1;
-  static constexpr int kScalesAt = Lines * kStride;
-  static constexpr int kBytes = kScalesAt + Lines * kScaleStride * sizeof(uint2);
-  static_assert(Threads % kGroups == 0, "a thread keeps to one group of each step");
+  static constexpr int kBytes = kLines * kStride;
 
   uint copier;
   int length;
-  const uchar* codes[kPieceTurns];
-  Line<F> scale_lines[kScaleTurns];
-  StoredScale<F> scales[kScaleTurns];
+  uint stride;
+  int lines_left;
+  const uchar* codes;
 
-  // Lines past the matrix repeat its last one, and their sums are never stored.
-  MOE_FUNC WeightStream(Matrix<F> matrix, int first_line, uint copier)
-      : copier(copier), length(matrix.length) {
-    const auto line = [&](int index) {
-      return matrix.line(min(first_line + index, matrix.lines - 1));
-    };
-    MOE_UNROLL
-    for (int turn = 0; turn < kPieceTurns; turn++) {
-      const uint piece = turn * Threads + copier;
-      codes[turn] =
-          hopper::kept(line(piece / kPiecesPerLine).codes + piece % kPiecesPerLine * kPiece);
-    }
-    MOE_UNROLL
-    for (int turn = 0; turn < kScaleTurns; turn++) {
-      Line<F>& own = scale_lines[turn] = line((turn * Threads + copier) / kGroups);
-      own.scales = hopper::kept(own.scales);
-      if (F::kHasBias) own.biases = hopper::kept(own.biases);
-    }
-  }
+  template <int Step>
+  MOE_FUNC CodeStream(Side<F, Step> side, uint copier)
+      : copier(copier),
+        length(side.matrix.length),
+        stride(uint(length) / 8 * F::kBits * Step),
+        lines_left(side.lines_left() - copier / kLanes),
+        codes(hopper::kept(side.line(copier / kLanes).codes + copier % kLanes * kPiece)) {}
 
-  MOE_FUNC void copy_codes(int first_k, uint stage) const {
-    const uint first_byte = uint(first_k) / 8 * F::kBits;
+  MOE_FUNC void copy(int first_k, uint stage) const {
+    const uint within = copier % kLanes * kPiece;
     const uint bytes_left = uint(length - first_k) / 8 * F::kBits;
+    const uchar* from = codes + uint(first_k) / 8 * F::kBits;
+    const uint to = stage + copier / kLanes * kStride + within;
     MOE_UNROLL
-    for (int turn = 0; turn < kPieceTurns; turn++) {
-      const uint piece = turn * Threads + copier;
-      if ((turn + 1) * Threads > Lines * kPiecesPerLine && piece >= Lines * kPiecesPerLine)
-        continue;
-      const uint within = piece % kPiecesPerLine * kPiece;
-      hopper::copy_async<kPiece>(stage + piece / kPiecesPerLine * kStride + within,
-                                 codes[turn] + first_byte, within < bytes_left);
+    for (int at = 0; at < kLineBytes; at += kLanes * kPiece) {
+      const bool in_step = at + kLanes * kPiece <= kLineBytes || at + within < kLineBytes;
+      const int left = !S::kRagged || at + within < bytes_left ? lines_left : 0;
+      MOE_UNROLL
+      for (int index = 0; index < kLines; index += kSpacing) {
+        const bool in_side = index + kSpacing <= kLines || index + copier / kLanes < kLines;
+        hopper::copy_async<kPiece>(to + index * kStride + at,
+                                   hopper::strided(from, index, stride) + at,
+                                   index < left ? kPiece : 0, in_step && in_side);
+      }
     }
   }
+};
 
-  MOE_FUNC bool has_scale(int turn) const {
-    return (turn + 1) * Threads <= Lines * kGroups || turn * Threads + copier < Lines * kGroups;
+// The scales of one side, for a span of several steps: a step's own are too few for a good copy.
+// Copies must be aligned and scales need not be, so a line's lie `skew` bytes into its place.
+template <typename S, typename F, int Span>
+struct ScaleStream {
+  using Stored = typename F::Stored;
+  static constexpr int kLines = S::kLines / 2;
+  static constexpr int kPiece = F::kBlockScaled ? sizeof(Stored) : 16;
+  static constexpr int kSpanBytes = ceil_div(Span, F::kGroup) * sizeof(Stored);
+  static constexpr int kPieces = ceil_div(kSpanBytes + kPiece - sizeof(Stored), kPiece);
+  static constexpr int kLanes = power_of_two_from(kPieces);
+  static constexpr int kStride = (ceil_div(kPieces * kPiece, 16) | 1) * 16;
+  static constexpr int kBiasesAt = kLines * kStride;
+  static constexpr int kBytes = (F::kHasBias ? 2 : 1) * kBiasesAt;
+
+  // Scales and biases both start at an aligned address, so they have the same skew.
+  MOE_FUNC static uint skew(uint line_address, int span_k) {
+    return (line_address + uint(span_k) / F::kGroup * sizeof(Stored)) % kPiece;
   }
 
-  // Scales are too small and too loosely aligned to copy, so they wait a step in registers.
-  MOE_FUNC void fetch_scales(int first_k) {
-    const int k = first_k + copier % kGroups * kGroup;
-    MOE_UNROLL
-    for (int turn = 0; turn < kScaleTurns; turn++) {
-      scales[turn] = {};
-      if (has_scale(turn) && k < length) scales[turn] = scale_lines[turn].stored_scale(k);
-    }
-  }
-
-  MOE_FUNC void store_scales(uchar* stage) const {
-    uint2* to = reinterpret_cast<uint2*>(stage + kScalesAt) + copier / kGroups * kScaleStride +
-                copier % kGroups;
-    MOE_UNROLL
-    for (int turn = 0; turn < kScaleTurns; turn++) {
-      if (has_scale(turn))
-        to[turn * Threads / kGroups * kScaleStride] = Decoder::prepare(scales[turn]);
-    }
-  }
-
-  // Decodes this lane's four pairs out of the 32 weights from `k` on, in its warp's eight lines.
-  MOE_FUNC static void decode(const uchar* stage, int k, int side, uint (&weights)[2][4]) {
-    const uint index = threadIdx.x / 4;
-    const uint2* prepared = reinterpret_cast<const uint2*>(stage + kScalesAt);
-    uint words[F::kBits];
-    load_words<4 * F::kBits>(stage + index * kStride + k / 8 * F::kBits, words);
-    MOE_UNROLL
-    for (int eighth = 0; eighth < 4; eighth++) {
-      const uint2 scale = prepared[index * kScaleStride + (k + 8 * eighth) / kGroup];
-      weights[eighth / 2][eighth % 2 * 2 + side] =
-          Decoder::decode(words, eighth, threadIdx.x % 4, scale);
+  template <int Step>
+  MOE_FUNC static void copy(Side<F, Step> side, uint copier, int span_k, uint buffer) {
+    const int at = copier % kLanes * kPiece;
+    if (at >= kPieces * kPiece) return;
+    const int groups_left = ceil_div(side.matrix.length, F::kGroup) - uint(span_k) / F::kGroup;
+    const int bytes = min(kSpanBytes, groups_left * int(sizeof(Stored)));
+    const int lines = min(kLines, side.lines_left());
+#pragma unroll 1
+    for (int index = copier / kLanes; index < lines; index += S::kCopiers / kLanes) {
+      const Line<F> line = side.line(index);
+      const int ahead = at - skew(size_t(line.scales), span_k);
+      const int present = max(0, min(kPiece, bytes - ahead));
+      const long offset = long(line.scale_index(span_k) * sizeof(Stored)) +
+                          long(ahead) * (F::kBlockScaled ? line.group_stride : 1);
+      const auto put = [&](uint to, const Stored* from) {
+        hopper::copy_async<kPiece>(to + index * kStride + at,
+                                   reinterpret_cast<const uchar*>(from) + offset, present);
+      };
+      put(buffer, line.scales);
+      if (F::kHasBias) put(buffer + kBiasesAt, line.biases);
     }
   }
 };
 
 // Rows of x, in blocks 64 deep whose 16-byte pieces are swizzled as the matrix units expect.
-template <typename X, int Rows, int Depth, int Threads>
+template <typename S, int Depth>
 struct RowStream {
-  static constexpr int kSpacing = Threads / 8;
-  static constexpr int kTurns = ceil_div(Rows, kSpacing);
+  static constexpr int kBytes = S::kRows * Depth * sizeof(typename S::X);
+  static constexpr int kSpacing = S::kCopiers / 8;
+  static constexpr int kTurns = ceil_div(S::kRows, kSpacing);
 
   uint copier;
-  int rows;
-  int length;
-  const X* sources[kTurns];
+  int sources[kTurns];
 
   template <typename P>
-  MOE_FUNC RowStream(const Tile<P>& tile, uint copier)
-      : copier(copier), rows(tile.rows), length(tile.inner) {
+  MOE_FUNC RowStream(const Job<P>& job, TilePlace place, uint copier) : copier(copier) {
     MOE_UNROLL
     for (int turn = 0; turn < kTurns; turn++) {
-      const int row = min(turn * kSpacing + int(copier / 8), rows - 1);
-      sources[turn] = hopper::kept(tile.x_row(row) + copier % 8 * 8);
+      const int row = turn * kSpacing + copier / 8;
+      sources[turn] = row < place.rows ? job.schedule.slot(place.first_row + row) : -1;
     }
+    MOE_UNROLL
+    for (int& source : sources) source = source < 0 ? -1 : job.schedule.slots.x_row(source);
   }
 
   // Rows past the tile stay as they are: they only reach sums that are never stored.
-  MOE_FUNC void copy(int first_k, uint stage) const {
+  template <typename P>
+  MOE_FUNC void copy(const Job<P>& job, int first_k, uint stage) const {
     const uint piece = copier % 8;
+    const auto* x = job.x + uint(first_k + 8 * piece);
+    const uint to = stage + copier / 8 * 128 + (piece ^ (copier / 8 % 8)) * 16;
     MOE_UNROLL
     for (int turn = 0; turn < kTurns; turn++) {
-      const uint row = turn * kSpacing + copier / 8;
-      if (row >= rows) continue;
-      const X* from = sources[turn] + uint(first_k);
+      const auto* from = hopper::strided(x, sources[turn], job.p.inner);
       MOE_UNROLL
       for (int block = 0; block < Depth / 64; block++) {
-        hopper::copy_async<16>(stage + (block * Rows + row) * 128 + (piece ^ (row % 8)) * 16,
-                               from + 64 * block, first_k + 64 * block + 8 * piece < length);
+        const bool present = !S::kRagged || first_k + 64 * block + 8 * piece < job.p.inner;
+        hopper::copy_async<16>(
+            (to ^ turn * kSpacing % 8 * 16) + (block * S::kRows + turn * kSpacing) * 128,
+            from + 64 * block, present ? 16 : 0, sources[turn] >= 0);
       }
     }
   }

@@ -1,9 +1,10 @@
 // The cuda engine on Hopper. Packed codes and rows of x stream through shared memory, and weights
 // are decoded into registers. The weights are wgmma's tall operand, so a tile can be as few as
-// eight rows of x.
+// eight rows of x. Threadgroups stay, so that one tile's copies overlap the last one's products.
 #pragma once
 
-#include "cuda/streams.h"
+#include "cuda/reader.h"
+#include "cuda/ring.h"
 
 namespace moe {
 
@@ -15,233 +16,175 @@ struct QuickMath {
   MOE_FUNC static float divide(float top, float bottom) { return __fdividef(top, bottom); }
 };
 
-// One warpgroup multiplies each 64 lines. `Copiers` more threads feed them, or with none they feed
-// themselves. `Bytes` of shared memory hold as many steps along K as fit.
-template <typename X, int Rows, int Lines, int MostDepth, int Copiers, int Bytes, int LineAlignment>
+// One warpgroup multiplies each 64 lines, and `Copiers` more threads feed them. `LineAlignment` is
+// the power of two, up to 16, that divides the bytes of every line. K is `Ragged` if `MostDepth`
+// does not divide it.
+template <typename XType, int Rows, int Lines, int MostDepth, int Copiers, int Resident, int Bytes,
+          int LineAlignment, bool Ragged, bool EvenColumns>
 struct WgmmaEngine {
+  using X = XType;
   static constexpr int kRows = Rows;
+  static constexpr int kRowStep = Rows <= 16 ? 8 : 16;
   static constexpr int kLines = Lines;
   static constexpr int kMultipliers = 2 * Lines;
+  static constexpr int kCopiers = Copiers;
   static constexpr int kThreads = kMultipliers + Copiers;
-  static constexpr int kCopiers = Copiers != 0 ? Copiers : kMultipliers;
+  static constexpr int kBytes = Bytes;
+  static constexpr int kLineAlignment = LineAlignment;
+  static constexpr bool kRagged = Ragged;
+  static constexpr bool kTakesManyTiles = true;
   static constexpr int kStagedVectors = 1;
-  static constexpr int kSwizzleBytes = 1024;
-  // The tallest tiles have a multiprocessor to themselves, and their sums need most of it.
-  static constexpr bool kTradesRegisters = Copiers == 128 && Rows > 128;
-  static constexpr int kCopierRegisters = 104;
+  // Copiers hand their spare registers to the sums of a tall tile.
+  static constexpr bool kTradesRegisters = Rows > 128;
+  static constexpr int kCopierRegisters = 56;
   static constexpr int kMultiplierRegisters =
       (65536 / kThreads / 8 * 8 * kThreads - kCopierRegisters * Copiers) / kMultipliers / 8 * 8;
   static_assert(MostDepth % 64 == 0 && Lines % 64 == 0, "whole swizzled rows and warpgroups");
+  static_assert(!kTradesRegisters || (Resident == 1 && Copiers == 128), "warpgroups trade");
 
-  template <typename P>
-  MOE_FUNC static void run(const Tile<P>& tile, uint4*, int simd, int) {
-    extern __shared__ uint4 dynamic_memory[];
-    uchar* memory = reinterpret_cast<uchar*>(dynamic_memory);
-    memory += -uint(__cvta_generic_to_shared(memory)) % kSwizzleBytes;
-    constexpr int kShortest = Rows <= 16 ? 8 : Rows <= 96 ? 16 : 32;
-    if (Copiers != 0 && simd * kSimdSize >= kMultipliers) {
-      if constexpr (kTradesRegisters) hopper::give_registers<kCopierRegisters>();
-      run_shortest<kShortest, true>(tile, memory);
-    } else {
-      if constexpr (kTradesRegisters) hopper::take_registers<kMultiplierRegisters>();
-      run_shortest<kShortest, false>(tile, memory);
-    }
-  }
-
-  // An expert's last tile is usually short, and a shorter product takes less time.
-  template <int Count, bool IsCopier, typename P>
-  MOE_FUNC static void run_shortest(const Tile<P>& tile, uchar* memory) {
-    if constexpr (Count < Rows) {
-      constexpr int kNext = Count + (Count < 16 ? 8 : Rows <= 96 ? 16 : 32);
-      if (tile.rows > Count) return run_shortest<kNext, IsCopier>(tile, memory);
-    }
-    if constexpr (IsCopier) {
-      feed<Count, depth_for<Count, P>()>(tile, memory);
-    } else {
-      multiply<Count, depth_for<Count, P>()>(tile, memory);
-    }
-  }
-
-  // The ring of stages, and the copying into it.
-  template <int Count, typename P, int Depth>
-  struct Ring {
-    using First = WeightStream<X, typename P::Gate, Lines / 2, Depth, kCopiers, LineAlignment>;
-    using Second = WeightStream<X, typename P::Up, Lines / 2, Depth, kCopiers, LineAlignment>;
-    static constexpr int kXBytes = Count * Depth * sizeof(X);
-    static constexpr int kWeightBytes = First::kBytes + Second::kBytes;
-    static constexpr int kStages = (Bytes - kSwizzleBytes) / (kXBytes + kWeightBytes);
-    // With room to spare, a step's last products run on into the next step.
-    static constexpr int kInUse = Count >= 64 && kStages >= 4 ? 2 : 1;
-    static constexpr int kAhead = kStages - kInUse;
-
-    uchar* memory;
-    First first;
-    Second second;
-    RowStream<X, Count, Depth, kCopiers> rows;
-
-    MOE_FUNC static Matrix<typename P::Gate> first_matrix(const Tile<P>& tile) {
-      if constexpr (P::kGated) {
-        return tile.gate;
-      } else {
-        return tile.up;
-      }
-    }
-
-    MOE_FUNC Ring(const Tile<P>& tile, uchar* memory, uint copier)
-        : memory(memory),
-          first(first_matrix(tile), tile.first_column, copier),
-          second(tile.up, tile.first_column + (P::kGated ? 0 : Lines / 2), copier),
-          rows(tile, copier) {}
-
-    MOE_FUNC static int after(int stage, int steps) {
-      return stage + steps - (stage + steps >= kStages ? kStages : 0);
-    }
-    MOE_FUNC uint x_at(int stage) const {
-      return __cvta_generic_to_shared(memory) + stage * kXBytes;
-    }
-    MOE_FUNC uchar* weights_at(int stage) const {
-      return memory + kStages * kXBytes + stage * kWeightBytes;
-    }
-
-    MOE_FUNC void start_copies(int first_k, int stage) const {
-      if (first_k < rows.length) {
-        const uint weights = __cvta_generic_to_shared(weights_at(stage));
-        first.copy_codes(first_k, weights);
-        second.copy_codes(first_k, weights + First::kBytes);
-        rows.copy(first_k, x_at(stage));
-      }
-      hopper::commit_copies();
-    }
-
-    // Stores the scales of the step at `first_k`, and fetches the next step's.
-    MOE_FUNC void pass_scales(int first_k, int stage) {
-      first.store_scales(weights_at(stage));
-      second.store_scales(weights_at(stage) + First::kBytes);
-      first.fetch_scales(first_k + Depth);
-      second.fetch_scales(first_k + Depth);
-    }
-
-    MOE_FUNC void fill() {
-      first.fetch_scales(0);
-      second.fetch_scales(0);
-#pragma unroll 1
-      for (int stage = 0; stage < kAhead; stage++) start_copies(stage * Depth, stage);
-      pass_scales(0, 0);
-    }
-
-    // Called once all threads have begun the step at `first_k`.
-    MOE_FUNC void refill(int first_k, int stage) {
-      start_copies(first_k + kAhead * Depth, after(stage, kAhead));
-      pass_scales(first_k + Depth, after(stage, 1));
-    }
-  };
-
-  // Deeper steps meet less often, but two of them must fit.
-  template <int Count, typename P, int Depth = MostDepth>
-  static constexpr int depth_for() {
-    if constexpr (Ring<Count, P, Depth>::kStages >= 2) {
-      return Depth;
+  // Deeper steps cost less, but three of them should fit.
+  template <typename P, int Depth = MostDepth>
+  MOE_FUNC static auto deepest_ring() {
+    if constexpr (Ring<WgmmaEngine, P, Depth>::kStages >= (Depth > 64 ? 3 : 2)) {
+      return Ring<WgmmaEngine, P, Depth>{};
     } else {
       static_assert(Depth > 64, "too little shared memory for this tile");
-      return depth_for<Count, P, Depth / 2>();
+      return deepest_ring<P, Depth / 2>();
     }
   }
 
-  template <int Count, int Depth, typename P>
-  MOE_FUNC static void feed(const Tile<P>& tile, uchar* memory) {
-    Ring<Count, P, Depth> ring(tile, memory, threadIdx.x - kMultipliers);
-    ring.fill();
-#pragma unroll 1
-    for (int first_k = 0, stage = 0; first_k < tile.inner; first_k += Depth) {
-      hopper::await_copies<Ring<Count, P, Depth>::kAhead - 1>();
-      hopper::meet();
-      ring.refill(first_k, stage);
-      stage = ring.after(stage, 1);
+  template <typename P>
+  MOE_FUNC static void run(const Job<P>& job, int simd, int lane) {
+    // The host does not know how many multiprocessors there are, and launches for the most.
+    const uint groups = min(gridDim.x, Resident * hopper::multiprocessors());
+    if (blockIdx.x >= groups) return;
+    auto ring = deepest_ring<P>();
+    ring.open();
+    constexpr int kSimds = kMultipliers / kSimdSize;
+    if (simd >= kSimds) {
+      if constexpr (kTradesRegisters) hopper::give_registers<kCopierRegisters>();
+      ring.feed(job, groups, threadIdx.x - kMultipliers);
+    } else {
+      if constexpr (kTradesRegisters) hopper::take_registers<kMultiplierRegisters>();
+      job.zero_dropped_slots(blockIdx.x * kSimds + simd, groups * kSimds, lane);
+      while (true) {
+        ring.await_filled();
+        const TilePlace place = ring.signals().place;
+        if (place.expert < 0) return;
+        run_shortest<kRowStep>(job, place, ring);
+      }
     }
-    hopper::meet();
   }
 
-  template <int Count, int Depth, typename P>
-  MOE_FUNC static void multiply(const Tile<P>& tile, uchar* memory) {
-    using Stages = Ring<Count, P, Depth>;
-    Stages ring(tile, memory, threadIdx.x);
-    if (Copiers == 0) ring.fill();
+  // A shorter product takes less time. Only an expert with a single tile can have one under half
+  // the height, so a tall tile has few of those sizes.
+  template <int Count, typename P, typename Stages>
+  MOE_FUNC static void run_shortest(const Job<P>& job, TilePlace place, Stages& ring) {
+    if constexpr (Rows > 96 && Count <= Rows / 2 && Count % 48 != 0) {
+      run_shortest<Count + kRowStep>(job, place, ring);
+    } else {
+      if constexpr (Count < Rows) {
+        if (place.rows > Count) return run_shortest<Count + kRowStep>(job, place, ring);
+      }
+      float sums[Count / 2] = {};
+      multiply<Count>(job.tile(place), ring, sums);
+      store<Count>(job, place, sums);
+    }
+  }
 
-    float sums[Count / 2] = {};
+  template <int Count, typename P, typename Stages>
+  MOE_FUNC static void multiply(const Tile<P>& tile, Stages& ring, float (&sums)[Count / 2]) {
+    constexpr int kDepth = Stages::kDepth;
+    const uint index = hopper::thread_index() / 4;
+    LineReader<WgmmaEngine, typename P::Gate, kDepth, Stages::kSpan> first(Stages::first_side(tile),
+                                                                           index);
+    LineReader<WgmmaEngine, typename P::Up, kDepth, Stages::kSpan> second(Stages::second_side(tile),
+                                                                          index);
+
     hopper::pin(sums);
-    uint decoded[2][2][4];
+    constexpr int kRuns = 1;
+    uint decoded[2][kRuns][2][4];
     __builtin_assume(tile.inner > 0);
 #pragma unroll 1
-    for (int first_k = 0, stage = 0; first_k < tile.inner; first_k += Depth) {
-      if (Copiers == 0) hopper::await_copies<Stages::kAhead - 1>();
-      hopper::meet();
-      const uchar* codes = ring.weights_at(stage);
-      const ulong x = hopper::swizzled_rows(ring.x_at(stage));
+    for (int first_k = 0; first_k < tile.inner; first_k += kDepth) {
+      ring.await_filled();
+      hopper::publish_copies();
+      ring.begins_span(first_k);
+      first.begin_step(ring.scales(), first_k);
+      second.begin_step(ring.scales() + Stages::FirstScales::kBytes, first_k);
+      const ulong x = hopper::swizzled_rows(hopper::shared_address(ring.x()));
 
       // Two sets of registers: one is decoded while the matrix units read the other.
       MOE_UNROLL
-      for (int k = 0; k < Depth; k += 32) {
-        auto& own = decoded[k / 32 % 2];
-        Stages::First::decode(codes, k, 0, own);
-        Stages::Second::decode(codes + Stages::First::kBytes, k, 1, own);
-        const ulong own_x = x + (k / 64 * Count * 128 + k % 64 * 2) / 16;
-        hopper::pin(own);
+      for (int k = 0; k < kDepth; k += 32 * kRuns) {
+        if (Ragged && k % 64 == 0 && k != 0 && first_k + k >= tile.inner) break;
+        auto& own = decoded[k / (32 * kRuns) % 2];
+        MOE_UNROLL
+        for (int run = 0; run < kRuns; run++) {
+          first.decode(ring.codes(), k + 32 * run, 0, own[run]);
+          second.decode(ring.codes() + Stages::FirstCodes::kBytes, k + 32 * run, 1, own[run]);
+          hopper::pin(own[run]);
+        }
         hopper::begin_products();
-        hopper::multiply<X, Count>(sums, own[0], own_x);
-        hopper::multiply<X, Count>(sums, own[1], own_x + 2);
+        MOE_UNROLL
+        for (int i = 0; i < 2 * kRuns; i++) {
+          const int at = k + 16 * i;
+          hopper::multiply<X, Count>(sums, own[i / 2][i % 2],
+                                     x + (at / 64 * Rows * 128 + at % 64 * 2) / 16);
+        }
         hopper::commit_products();
-        if (Copiers == 0 && k == 32) ring.refill(first_k, stage);
         hopper::await_products<1>();
       }
-      if (Stages::kInUse == 1) hopper::await_products<0>();
-      stage = Stages::after(stage, 1);
+      // Other warpgroups keep the matrix units busy meanwhile.
+      hopper::await_products<0>();
+      ring.release();
     }
-    hopper::await_products<0>();
     hopper::pin(sums);
-    hopper::meet();
-    store<Count>(tile, sums, memory);
   }
 
-  // A lane holds one column of many rows, so the tile turns in shared memory on its way out.
+  // In two rows of every eight, a lane holds a gate and its up, or else two adjacent columns.
   template <int Count, typename P>
-  MOE_FUNC static void store(const Tile<P>& tile, const float (&sums)[Count / 2], uchar* memory) {
+  MOE_FUNC static void store(const Job<P>& job, TilePlace place, const float (&sums)[Count / 2]) {
     using Out = typename P::Out;
-    constexpr int kColumns = Lines / P::kSides;
-    constexpr int kPerVector = 16 / sizeof(Out);
-    constexpr int kStride = kColumns + kPerVector;
-    static_assert(Rows * kStride * sizeof(Out) <= Bytes - kSwizzleBytes,
-                  "no room to turn the tile");
-    Out* turned = reinterpret_cast<Out*>(memory);
+    const Tile<P> tile = job.tile(place);
+    const uint own_thread = hopper::thread_index();
+    const int lane = own_thread % kSimdSize;
+    const int column = tile.first_column + own_thread / 4 * (2 / P::kSides);
 
-    const int column = threadIdx.x / 4;
-    const int other = P::kGated ? column : column + Lines / 2;
+    int out_rows[ceil_div(Count, kSimdSize)];
+    float factors[ceil_div(Count, kSimdSize)];
+    MOE_UNROLL
+    for (int row = 0; row < Count; row += kSimdSize) {
+      const int slot =
+          row + lane < tile.rows ? job.schedule.slot(place.first_row + row + lane) : -1;
+      out_rows[row / kSimdSize] = slot;
+      factors[row / kSimdSize] = slot < 0 ? 1.0f : tile.row_factor(slot);
+    }
     const int last = tile.columns - 1;
-    const Finish second = tile.up.finish(min(tile.first_column + other, last));
-    const Finish first = P::kGated ? tile.gate.finish(min(tile.first_column + column, last))
-                                   : tile.up.finish(min(tile.first_column + column, last));
+    const Finish first =
+        Ring<WgmmaEngine, P, 64>::first_side(tile).matrix.finish(min(column, last));
+    const Finish second = tile.up.finish(min(column + !P::kGated, last));
+
+    Out* const out = hopper::kept(tile.out + column);
     MOE_UNROLL
     for (int i = 0; i < Count / 4; i++) {
-      const int index = i / 2 * 8 + threadIdx.x % 4 * 2 + i % 2;
-      Out* row = turned + index * kStride;
-      const float upper = first.of(sums[i / 2 * 4 + i % 2]) * tile.row_factor(index);
-      const float lower = second.of(sums[i / 2 * 4 + i % 2 + 2]) * tile.row_factor(index);
-      row[other] = P::template output<QuickMath>(upper, lower, tile.activation);
-      if (!P::kGated) row[column] = P::template output<QuickMath>(0.0f, upper, tile.activation);
-    }
-    hopper::meet_first<kMultipliers>();
-
-    const int width = min(kColumns, tile.columns - tile.first_column);
-    constexpr int kAcross = kColumns / kPerVector;
-    const int at = threadIdx.x % kAcross * kPerVector;
-    constexpr int kDown = kMultipliers / kAcross;
-    if (at >= width || threadIdx.x >= kDown * kAcross) return;
-    for (int row = threadIdx.x / kAcross; row < tile.rows; row += kDown) {
-      const Out* from = turned + row * kStride + at;
-      Out* to = tile.out_row(row) + at;
-      if (tile.columns % kPerVector == 0) {
-        *reinterpret_cast<uint4*>(to) = *reinterpret_cast<const uint4*>(from);
+      const int holder = i / 2 % 4 * 8 + lane % 4 * 2 + i % 2;
+      const int row = __shfl_sync(~0u, out_rows[i / 8], holder);
+      const float factor =
+          Tile<P>::kHasRowFactors ? __shfl_sync(~0u, factors[i / 8], holder) : 1.0f;
+      const float upper = first.of(sums[i / 2 * 4 + i % 2]) * factor;
+      const float lower = second.of(sums[i / 2 * 4 + i % 2 + 2]) * factor;
+      struct alignas(2 * sizeof(Out)) Pair {
+        Out left, right;
+      } const pair{P::template output<QuickMath>(upper, P::kGated ? lower : upper, tile.activation),
+                   P::template output<QuickMath>(lower, lower, tile.activation)};
+      Out* to = hopper::strided(out, row, tile.columns);
+      const bool stores = row >= 0 && column <= last;
+      if constexpr (!P::kGated && EvenColumns) {
+        if (stores) *reinterpret_cast<Pair*>(to) = pair;
       } else {
-        for (int i = 0; i < min(kPerVector, width - at); i++) to[i] = from[i];
+        if (stores) to[0] = pair.left;
+        if (!P::kGated && stores && column < last) to[1] = pair.right;
       }
     }
   }

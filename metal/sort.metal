@@ -88,30 +88,20 @@ template <int Threads>
   }
 }
 
-template <int Threads>
-[[kernel]] void sort_experts(
-    const device uchar* unread_x [[buffer(0)]], const device uint* ids [[buffer(1)]],
-    const device uint* source_ids [[buffer(2)]], const device uint* expert_map [[buffer(3)]],
-    const device int* chunk_counts [[buffer(4)]], device int* row_to_token [[buffer(5)]],
-    device int* row_to_slot [[buffer(6)]], device int* slot_to_row [[buffer(7)]],
-    device int* offsets [[buffer(8)]], device int* counts [[buffer(9)]],
-    device int* block_experts [[buffer(10)]], const constant SortParams& params [[buffer(11)]],
-    uint3 group [[threadgroup_position_in_grid]], uint simd [[simdgroup_index_in_threadgroup]],
-    uint lane [[thread_index_in_simdgroup]]) {
-  static_assert(Threads == kSortThreads, "a thread looks after one expert of the window");
-  // A row of counters for each SIMD group's part of the chunk, then two for the slots around it.
-  MOE_THREADGROUP_VARIABLE atomic_int counters[(kSortSimds + 2) * Threads];
-  MOE_THREADGROUP_VARIABLE int starts[Threads];
-  MOE_THREADGROUP_VARIABLE int kept_counts[Threads];
-  MOE_THREADGROUP_VARIABLE int simd_totals[2 * kSortSimds];
-  threadgroup atomic_int* own = counters + simd * Threads;
-  threadgroup atomic_int* earlier = counters + kSortSimds * Threads;
-  threadgroup atomic_int* later = earlier + Threads;
+// A thread looks after one expert of each window. `counters` has a row for each SIMD group's part
+// of the chunk, then two for the slots around it.
+MOE_FUNC void sort_chunk(Slots slots, const device int* chunk_counts, TableOf<int> table,
+                         SortParams p, threadgroup atomic_int* counters, threadgroup int* totals,
+                         uint group, uint simd, uint lane) {
+  threadgroup int* starts = totals;
+  threadgroup int* kept_counts = starts + kSortThreads;
+  threadgroup int* simd_totals = kept_counts + kSortThreads;
+  threadgroup atomic_int* own = counters + simd * kSortThreads;
+  threadgroup atomic_int* earlier = counters + kSortSimds * kSortThreads;
+  threadgroup atomic_int* later = earlier + kSortThreads;
 
-  const SortParams p = params;
-  const Slots slots{ids, source_ids, expert_map, p.slots};
   const int thread_index = int(simd * kSimdSize + lane);
-  const int chunk = int(group.x);
+  const int chunk = int(group);
   const int first = chunk * p.chunk;
   const int last = first + min(p.chunk, p.slots.count - first);
   const int own_first = min(last, first + int(simd) * (p.chunk / kSortSimds));
@@ -119,15 +109,16 @@ template <int Threads>
 
   int slots_before = 0;
   int rows_before = 0;
-  for (int window = 0; window < p.slots.experts; window += Threads) {
+  for (int window = 0; window < p.slots.experts; window += kSortThreads) {
     // Count.
     MOE_UNROLL
-    for (int s = 0; s < kSortSimds + 2; s++) set_counter(counters + s * Threads + thread_index, 0);
+    for (int s = 0; s < kSortSimds + 2; s++)
+      set_counter(counters + s * kSortThreads + thread_index, 0);
     threadgroup_barrier(mem_flags::mem_threadgroup);
     count_slots(slots, own_first, own_last, window, int(lane), kSimdSize, own);
     if (p.counted == 0) {
-      count_slots(slots, 0, first, window, thread_index, Threads, earlier);
-      count_slots(slots, last, p.slots.count, window, thread_index, Threads, later);
+      count_slots(slots, 0, first, window, thread_index, kSortThreads, earlier);
+      count_slots(slots, last, p.slots.count, window, thread_index, kSortThreads, later);
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
 
@@ -144,8 +135,8 @@ template <int Threads>
     }
     MOE_UNROLL
     for (int s = 0; s < kSortSimds; s++) {
-      const int count = counter_value(counters + s * Threads + thread_index);
-      set_counter(counters + s * Threads + thread_index, total);
+      const int count = counter_value(counters + s * kSortThreads + thread_index);
+      set_counter(counters + s * kSortThreads + thread_index, total);
       total += count;
     }
 
@@ -158,12 +149,12 @@ template <int Threads>
     starts[thread_index] = start;
     kept_counts[thread_index] = kept;
     if (expert < p.slots.experts && chunk == 0) {
-      offsets[expert] = start;
-      counts[expert] = kept;
+      table.offsets[expert] = start;
+      table.counts[expert] = kept;
     }
     for (int row = start + kept + chunk; row < start + padded; row += p.chunks) {
-      row_to_token[row] = -1;
-      row_to_slot[row] = p.filler;
+      table.row_to_token[row] = -1;
+      table.row_to_slot[row] = p.filler;
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
 
@@ -172,7 +163,7 @@ template <int Threads>
       const int slot = batch + int(lane);
       const int slot_expert = slot < own_last ? slots.expert(slot) : -1;
       const int key = slot_expert - window;
-      const bool in_window = uint(key) < uint(Threads);
+      const bool in_window = uint(key) < uint(kSortThreads);
       const uint peers = lanes_with(key, in_window);
       const int rank =
           in_window ? counter_value(own + key) + int(popcount(peers & ((1u << lane) - 1))) : 0;
@@ -182,25 +173,57 @@ template <int Threads>
 
       if (in_window && rank < kept_counts[key]) {
         const int row = starts[key] + rank;
-        slot_to_row[slot] = row;
-        row_to_slot[row] = slot;
-        row_to_token[row] = slot / p.slots_per_token;
-        if (rank % p.block == 0) block_experts[row / p.block] = slot_expert;
+        table.slot_to_row[slot] = row;
+        table.row_to_slot[row] = slot;
+        table.row_to_token[row] = slot / p.slots_per_token;
+        if (rank % p.block == 0) table.block_experts[row / p.block] = slot_expert;
       } else if (in_window || (window == 0 && slot_expert < 0 && slot < own_last)) {
-        slot_to_row[slot] = -1;
+        table.slot_to_row[slot] = -1;
       }
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
   }
 
   // Rows that this routing leaves unused.
-  if (chunk == 0 && thread_index == 0) offsets[p.slots.experts] = rows_before;
-  for (uint row = uint(rows_before) + uint(chunk * Threads + thread_index); row < uint(p.rows);
-       row += uint(p.chunks * Threads)) {
-    row_to_token[row] = -1;
-    row_to_slot[row] = p.filler;
-    if (row % uint(p.block) == 0) block_experts[row / uint(p.block)] = -1;
+  if (chunk == 0 && thread_index == 0) table.offsets[p.slots.experts] = rows_before;
+  for (uint row = uint(rows_before) + uint(chunk * kSortThreads + thread_index); row < uint(p.rows);
+       row += uint(p.chunks * kSortThreads)) {
+    table.row_to_token[row] = -1;
+    table.row_to_slot[row] = p.filler;
+    if (row % uint(p.block) == 0) table.block_experts[row / uint(p.block)] = -1;
   }
+}
+
+template <int Threads>
+[[kernel]] void sort_experts(
+    const device uchar* unread_x [[buffer(0)]], const device uint* ids [[buffer(1)]],
+    const device uint* source_ids [[buffer(2)]], const device uint* expert_map [[buffer(3)]],
+    const device int* chunk_counts [[buffer(4)]], device int* row_to_token [[buffer(5)]],
+    device int* row_to_slot [[buffer(6)]], device int* slot_to_row [[buffer(7)]],
+    device int* offsets [[buffer(8)]], device int* counts [[buffer(9)]],
+    device int* block_experts [[buffer(10)]], const constant SortParams& params [[buffer(11)]],
+    uint3 group [[threadgroup_position_in_grid]], uint simd [[simdgroup_index_in_threadgroup]],
+    uint lane [[thread_index_in_simdgroup]]) {
+  MOE_THREADGROUP_VARIABLE atomic_int counters[(kSortSimds + 2) * Threads];
+  MOE_THREADGROUP_VARIABLE int totals[2 * (Threads + kSortSimds)];
+  const SortParams p = params;
+  const TableOf<int> table{row_to_token, row_to_slot, slot_to_row, offsets, counts, block_experts};
+  sort_chunk(Slots{ids, source_ids, expert_map, p.slots}, chunk_counts, table, p, counters, totals,
+             group.x, simd, lane);
+}
+
+template <int Threads>
+[[kernel]] void sort_for_tiles(
+    const device uchar* unread_x [[buffer(0)]], const device uint* ids [[buffer(1)]],
+    const device uint* source_ids [[buffer(2)]], const device uint* expert_map [[buffer(3)]],
+    const device int* chunk_counts [[buffer(4)]], device int* table [[buffer(5)]],
+    const constant SortParams& params [[buffer(6)]], uint3 group [[threadgroup_position_in_grid]],
+    uint simd [[simdgroup_index_in_threadgroup]], uint lane [[thread_index_in_simdgroup]]) {
+  MOE_THREADGROUP_VARIABLE atomic_int counters[(kSortSimds + 2) * Threads];
+  MOE_THREADGROUP_VARIABLE int totals[2 * (Threads + kSortSimds)];
+  const SortParams p = params;
+  sort_chunk(Slots{ids, source_ids, expert_map, p.slots}, chunk_counts, p.sizes().parts_of(table),
+             p, counters, totals, group.x, simd, lane);
 }
 
 }  // namespace moe

@@ -6,13 +6,12 @@ namespace moe {
 
 // A thread takes `Width` adjacent columns of one token: 8 if rows are aligned for that, else 1.
 template <typename T, typename Out, int Width>
-[[kernel]] void unpermute(const device T* rows [[buffer(0)]],
-                          const device uint* slot_to_row [[buffer(1)]],
-                          const device uchar* weights [[buffer(2)]], device Out* out [[buffer(3)]],
-                          const constant UnpermuteParams& params [[buffer(4)]],
-                          uint3 group [[threadgroup_position_in_grid]],
-                          uint simd [[simdgroup_index_in_threadgroup]],
-                          uint lane [[thread_index_in_simdgroup]]) {
+[[kernel]] void unpermute(
+    const device T* rows [[buffer(0)]], const device uint* table [[buffer(1)]],
+    const device uchar* weights [[buffer(2)]], const device uint* expert_map [[buffer(3)]],
+    device Out* out [[buffer(4)]], const constant UnpermuteParams& params [[buffer(5)]],
+    uint3 group [[threadgroup_position_in_grid]], uint simd [[simdgroup_index_in_threadgroup]],
+    uint lane [[thread_index_in_simdgroup]]) {
   const UnpermuteParams p = params;
   const long position = flat_position(group) * kRowThreads + long(simd * kSimdSize + lane);
   const Quotient place = divided(position, p.columns / Width);
@@ -27,7 +26,7 @@ template <typename T, typename Out, int Width>
     int own_rows[kBatch];
     MOE_UNROLL
     for (int b = 0; b < kBatch; b++) {
-      own_rows[b] = j + b < p.slots_per_token ? row_of_slot(slot_to_row, first + b, p) : -1;
+      own_rows[b] = j + b < p.slots_per_token ? row_of_slot(table, expert_map, first + b, p) : -1;
     }
     Elements<T, Width> values[kBatch] = {};
     MOE_UNROLL

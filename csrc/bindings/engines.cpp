@@ -62,9 +62,10 @@ void bind_plans(nb::module_& module) {
         return loop + sizes;
       });
   nb::class_<Plan>(module, "Plan")
-      .def(nb::init<Tile, bool>(), "tile"_a, "counts_first"_a = false)
+      .def(nb::init<Tile, bool, bool>(), "tile"_a, "counts_first"_a = false, "sorts"_a = true)
       .def_ro("tile", &Plan::tile)
-      .def_ro("counts_first", &Plan::counts_first);
+      .def_ro("counts_first", &Plan::counts_first)
+      .def_ro("sorts", &Plan::sorts);
   module.def(
       "candidate_tiles",
       [](EngineKind engine, mx::Dtype type, bool transpose, std::optional<bool> has_wgmma) {

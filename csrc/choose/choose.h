@@ -12,6 +12,7 @@ namespace moe {
 struct Problem {
   EngineKind engine;
   int64_t slots;
+  int run;  // Consecutive slots that share an expert whatever the ids.
   int experts;
   int slots_per_token;  // A token's slots have different experts, so one token shares no weights.
   int inner;            // The shortest K of the op's products.
@@ -27,9 +28,6 @@ Plan choose_plan(const Problem& problem);
 // Every tile that suits the problem's engine and types, whatever its size. The chooser picks among
 // these, and so may a tuner.
 std::vector<Tile> candidate_tiles(const Problem& problem);
-
-// An op's products share one table, and so a tile's rows. A short one may want its other sizes.
-Tile fitted_to_depth(const Tile& tile, int inner);
 
 bool choose_counts_first(int64_t slots);
 
@@ -48,7 +46,12 @@ struct Split {
 Split choose_split(const ProductParams& p, const Format& format, bool lines_are_columns,
                    int64_t groups);
 
-int choose_band(const SlotParams& slots, const Tile& tile);
+int choose_band(int rows_per_expert, const Tile& tile);
+
+// Threadgroups that a launch of so many tiles takes.
+int64_t choose_groups(const Tile& tile, int64_t tiles);
+
+int hopper_threads(const Tile& tile);
 
 int hopper_shared_bytes(const Tile& tile);
 

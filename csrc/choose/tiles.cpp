@@ -16,7 +16,6 @@ constexpr double kAny = std::numeric_limits<double>::infinity();
 constexpr int kHopperMultiprocessors = 132;
 constexpr Tile kDirect{};
 constexpr Tile kVector{Loop::vector, 4, 32};
-constexpr Tile kWideHopperTile{Loop::wgmma, 128, 192, 128, 1, 128};
 
 // The Apple rungs follow MLX's own choices and others' measurements, never CUDA timings. MLX moves
 // to tiles at four rows per expert, and its NAX tile grows from 32 to 64 rows at 64.
@@ -26,19 +25,11 @@ std::vector<Rung> ladder(const Problem& problem) {
 
   if (problem.engine == EngineKind::cuda && problem.has_wgmma && problem.lines_are_columns &&
       !problem.is_float32) {
-    // The tallest tile runs alone, so nothing hides its start and end, and it needs a long K.
-    rungs = {{0.3, kDirect},
-             {2.5, {Loop::wgmma, 8, 64, 256, 5}},
-             {10, {Loop::wgmma, 16, 64, 256, 4}},
-             {20, {Loop::wgmma, 32, 128, 256, 2}},
-             {80, {Loop::wgmma, 96, 128, 256, 2}},
-             {problem.inner < 1536 ? kAny : 0, kWideHopperTile},
-             {kAny, {Loop::wgmma, 192, 128, 256, 1, 128}}};
-    // Too few tiles to fill the GPU: each gets a multiprocessor's memory, to keep more in flight.
-    const int64_t tiles = std::min<int64_t>(problem.slots, problem.experts) * (problem.lines / 64);
-    const double few_rows = tiles <= kHopperMultiprocessors ? 16 : 0;
-    rungs.insert(rungs.begin() + 1, {few_rows, {Loop::wgmma, 16, 64, 256, 1, 128}});
-    return rungs;
+    return {{0.3, kDirect},
+            {10, {Loop::wgmma, 16, 128, 256, 2, 64}},
+            {36, {Loop::wgmma, 48, 192, 256, 1, 128}},
+            {80, {Loop::wgmma, 96, 256, 128, 1, 128}},
+            {kAny, {Loop::wgmma, 192, 192, 128, 1, 128}}};
   }
 
   if (problem.lines_are_columns) rungs = {{0.15, kDirect}, {3.99, kVector}};
@@ -58,11 +49,17 @@ std::vector<Rung> ladder(const Problem& problem) {
 
 Plan choose_plan(const Problem& problem) {
   // The CPU groups slots inside its product.
-  if (problem.engine == EngineKind::cpu || problem.slots <= problem.slots_per_token) return {};
-  const double rows_per_expert = double(problem.slots) / problem.experts;
+  if (problem.engine == EngineKind::cpu) return {};
+  // A sort would find nothing to bring together.
+  const bool is_one_token =
+      problem.slots <= int64_t(problem.run) * std::min(problem.slots_per_token, problem.experts);
+  if (is_one_token && problem.run == 1) return {};
+  const double rows_per_expert =
+      is_one_token ? problem.run : double(problem.slots) / problem.experts;
   for (const Rung& rung : ladder(problem)) {
     if (rows_per_expert > rung.up_to) continue;
-    return {rung.tile, rung.tile.loop != Loop::direct && choose_counts_first(problem.slots)};
+    const bool sorts = rung.tile.loop != Loop::direct && !is_one_token;
+    return {rung.tile, sorts && choose_counts_first(problem.slots), sorts};
   }
   return {};
 }
@@ -74,17 +71,20 @@ std::vector<Tile> candidate_tiles(const Problem& problem) {
   return tiles;
 }
 
-Tile fitted_to_depth(const Tile& tile, int inner) {
-  return tile == kWideHopperTile && inner <= 1024 ? Tile{Loop::wgmma, 128, 128, 128, 2} : tile;
+int choose_band(int rows_per_expert, const Tile& tile) {
+  return std::clamp(rows_per_expert / tile.rows, 1, 8);
 }
 
-int choose_band(const SlotParams& slots, const Tile& tile) {
-  return std::clamp(slots.count / slots.experts / tile.rows, 1, 8);
+int64_t choose_groups(const Tile& tile, int64_t tiles) {
+  if (tile.loop != Loop::wgmma) return tiles;
+  return std::min<int64_t>(tiles, kHopperMultiprocessors * tile.resident);
 }
+
+int hopper_threads(const Tile& tile) { return 2 * tile.lines + tile.copiers; }
 
 int hopper_shared_bytes(const Tile& tile) {
-  // A multiprocessor has 228 KB. The driver takes 1 KB of each share, and the row tables the rest.
-  return 228 * 1024 / tile.resident / 1024 * 1024 - 1024 - (8 * tile.rows + 1024) / 1024 * 1024;
+  // A multiprocessor has 228 KB, and the driver takes 1 KB of each share.
+  return 228 * 1024 / tile.resident / 1024 * 1024 - 1024;
 }
 
 }  // namespace moe

@@ -6,14 +6,7 @@
 
 namespace moe::cpu {
 
-struct Table {
-  int* row_to_token;
-  int* row_to_slot;
-  int* slot_to_row;
-  int* offsets;
-  int* counts;
-  int* block_experts;
-};
+using Table = TableOf<int>;
 
 void sort_slots(const SortParams& p, const Slots& slots, const Table& table);
 

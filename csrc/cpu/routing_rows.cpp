@@ -53,7 +53,7 @@ void unpermute(const UnpermuteParams& p, const RoutedRows& in, void* out) {
         std::fill_n(sums, round_up(count, kLanes), 0.0f);
         for (int j = 0; j < p.slots_per_token; j++) {
           const int slot = token * p.slots_per_token + j;
-          const int row = row_of_slot(in.table, slot, p);
+          const int row = row_of_slot(in.table, nullptr, slot, p);
           if (row < 0) continue;
           add_row(sums, in, int64_t(row) * p.columns + column, count, weight_of(p, in, slot));
         }

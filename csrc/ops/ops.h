@@ -31,7 +31,7 @@ Arrays cast(Builder& builder, const char* op, const mx::array& x, GivenBlock blo
 Arrays cast_back(Builder& builder, const mx::array& codes, const mx::array& scales,
                  GivenBlock block, mx::Dtype type);
 
-// The six arrays of a Table.
+// The six arrays of a routing table.
 Arrays sort_experts(Builder& builder, const char* op, const mx::array& ids, int64_t experts,
                     int64_t block_size, std::optional<int64_t> capacity,
                     std::optional<int64_t> max_rows, const MaybeArray& expert_map,
@@ -65,8 +65,8 @@ Arrays unpermute_gradient(Builder& builder, const mx::array& rows, const mx::arr
 // What the chooser needs to know about this machine, with sizes left at zero.
 Problem problem_for(EngineKind engine, mx::Dtype type, bool lines_are_columns);
 
-// Sets the builder's plan, and sorts the slots if the plan has tiles.
-std::optional<Table> plan_and_sort(Builder& builder, const char* op, const SlotArrays& slots,
-                                   Problem problem);
+// Sets the builder's plan, and sorts the slots if the plan says so.
+MaybeArray plan_and_sort(Builder& builder, const char* op, const SlotArrays& slots,
+                         Problem problem);
 
 }  // namespace moe

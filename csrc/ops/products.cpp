@@ -57,16 +57,18 @@ mx::array rounded_to_fp8(Builder& builder, const mx::array& rows) {
 
 }  // namespace
 
-std::optional<Table> plan_and_sort(Builder& builder, const char* op, const SlotArrays& slots,
-                                   Problem problem) {
-  problem.slots = slots.params().count;
+MaybeArray plan_and_sort(Builder& builder, const char* op, const SlotArrays& slots,
+                         Problem problem) {
+  const SlotParams params = slots.params();
+  problem.slots = params.count;
+  problem.run = params.run();
   problem.experts = slots.layout.experts;
   builder.plan = builder.engine.plan ? *builder.engine.plan : choose_plan(problem);
-  if (builder.plan.tile.loop == Loop::direct) return std::nullopt;
+  if (builder.plan.tile.loop == Loop::direct || !builder.plan.sorts) return std::nullopt;
   const SortOptions options{.block = builder.plan.tile.rows};
   checked_range(op, options.rows(problem.slots, problem.experts), 0, kMostRows,
                 "the count of rows");
-  return sort_slots(builder, slots, options);
+  return sort_for_tiles(builder, slots, options.block);
 }
 
 Problem problem_for(EngineKind engine, mx::Dtype type, bool lines_are_columns) {
@@ -221,13 +223,12 @@ Arrays expert_mlp(Builder& builder, const mx::array& x, const mx::array& ids,
       builder, slots, table, up, gate ? &*gate : nullptr, std::nullopt,
       {.activation = activation, .activation_params = activation_params, .out_type = x.dtype()});
   make_input(*slots.x);
-  if (!table || !weights) {
+  if (builder.plan.tile.loop == Loop::direct || !weights) {
     return {multiply(builder, slots, table, down, nullptr, weights, {.out_type = type})};
   }
   const mx::array rows = multiply(builder, slots, table, down, nullptr, std::nullopt,
                                   {.out_type = mx::promote_types(x.dtype(), type)});
-  return {sum_rows(builder, rows, table->slot_to_row, dense(weights, Alignment::element, builder),
-                   true, type)};
+  return {sum_slots(builder, rows, slots, *weights, type)};
 }
 
 }  // namespace moe

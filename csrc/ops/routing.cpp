@@ -40,13 +40,11 @@ Arrays sort_experts(Builder& builder, const char* op, const mx::array& ids, int6
   if (builder.engine.kind == EngineKind::stock) return {};
 
   builder.plan = builder.engine.plan.value_or(Plan{.counts_first = choose_counts_first(slots)});
-  const Table table = sort_slots(builder,
-                                 {.ids = readable_ids(ids, builder),
-                                  .expert_map = narrowed_ids(expert_map, builder),
-                                  .layout = {int(experts), 0}},
-                                 options);
-  return {table.row_to_token, table.row_to_slot, table.slot_to_row,
-          table.offsets,      table.counts,      table.block_experts};
+  return sort_slots(builder,
+                    {.ids = readable_ids(ids, builder),
+                     .expert_map = narrowed_ids(expert_map, builder),
+                     .layout = {int(experts), 0}},
+                    options);
 }
 
 Arrays route(Builder& builder, const mx::array& logits, int64_t top_k, const MaybeArray& bias,
@@ -134,8 +132,8 @@ Arrays unpermute(Builder& builder, const mx::array& rows, const mx::array& row_t
   }
   if (builder.engine.kind == EngineKind::stock) return {};
   return {sum_rows(builder, dense(rows, Alignment::vector, builder),
-                   *narrowed_ids(slot_to_row, builder), dense(weights, Alignment::element, builder),
-                   false, rows.dtype())};
+                   *narrowed_ids(slot_to_row, builder),
+                   dense(weights, Alignment::element, builder))};
 }
 
 Arrays unpermute_gradient(Builder& builder, const mx::array& rows, const mx::array& row_to_slot,

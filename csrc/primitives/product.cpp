@@ -105,7 +105,8 @@ struct Product {
     const int bytes = hopper_shared_bytes(tile);
     Shader shader = tiled("cuda/wgmma.h",
                           template_id("moe::WgmmaEngine", x, tile.rows, tile.lines, tile.depth,
-                                      tile.copiers, bytes, line_bytes & -line_bytes),
+                                      tile.copiers, tile.resident, bytes, line_bytes & -line_bytes,
+                                      fixed.inner % tile.depth != 0, fixed.columns % 2 == 0),
                           threads());
     shader.resident = tile.resident;
     shader.dynamic_bytes = bytes;
@@ -113,18 +114,21 @@ struct Product {
   }
 
   int threads() const {
-    return tile.loop == Loop::vector || tile.loop == Loop::wgmma ? 2 * tile.lines + tile.copiers
-                                                                 : 128;
+    if (tile.loop == Loop::wgmma) return hopper_threads(tile);
+    return tile.loop == Loop::vector ? 2 * tile.lines : 128;
   }
 
   Dispatch dispatch(const Operands& in, const std::vector<mx::array>& out) const {
     const ProductParams p = params(in);
     if (tile.loop != Loop::direct) {
-      const int row_tiles = int(in[kTable]->size() / tile.rows);
-      const int band = choose_band(p.slots, tile);
+      const int run = in[kTable] ? 0 : p.slots.run();
+      const int row_tiles =
+          in[kTable] ? SortOptions{tile.rows}.rows(p.slots.count, p.slots.experts) / tile.rows
+                     : p.slots.count / run * ceil_div(run, tile.rows);
+      const int band = choose_band(in[kTable] ? p.slots.count / p.slots.experts : run, tile);
       const int64_t across = ceil_div(p.columns, tile.lines / sides());
-      return {TiledParams{p, row_tiles, band}, ceil_div(row_tiles, band) * band * across,
-              threads()};
+      const int64_t tiles = ceil_div(row_tiles, band) * band * across;
+      return {TiledParams{p, row_tiles, run, band}, choose_groups(tile, tiles), threads()};
     }
     const int width = lines_are_columns ? kLinesPerSimd / sides() : kVecmatColumns;
     const int64_t groups = int64_t(out[0].size() / p.columns) * ceil_div(p.columns, width);
@@ -182,11 +186,11 @@ void append(Arguments& operands, const Matrix* matrix, const Tile& tile) {
 
 }  // namespace
 
-mx::array multiply(Builder& builder, const SlotArrays& slots, const std::optional<Table>& table,
+mx::array multiply(Builder& builder, const SlotArrays& slots, const MaybeArray& table,
                    const Matrix& up, const Matrix* gate, const MaybeArray& weights,
                    const ProductOptions& options) {
   const Product op{.layout = slots.layout,
-                   .tile = table ? fitted_to_depth(builder.plan.tile, up.length) : Tile{},
+                   .tile = builder.plan.tile,
                    .up_format = up.format,
                    .gate_format = gate ? std::optional(gate->format) : std::nullopt,
                    .lines_are_columns = options.lines_are_columns,
@@ -200,10 +204,7 @@ mx::array multiply(Builder& builder, const SlotArrays& slots, const std::optiona
   Arguments operands{{slots.x, Alignment::vector}, slots.ids, slots.source_ids, slots.expert_map};
   append(operands, &up, op.tile);
   append(operands, gate, op.tile);
-  if (table) {
-    operands.insert(operands.end(), {table->row_to_slot, table->slot_to_row, table->offsets,
-                                     table->counts, table->block_experts});
-  }
+  if (op.tile.loop != Loop::direct) operands.push_back(table);
   operands.push_back({weights, Alignment::element});
   return apply(builder, op, operands, {options.out_type})[0];
 }

@@ -26,10 +26,9 @@ struct ProductOptions {
   mx::Dtype out_type = mx::float32;
 };
 
-// One row for each slot, in one launch. A table runs the builder's tile; without one the direct
-// kernels run, and `weights` then sums each token's rows. Tiles take `weights` only for a plain
-// FP8 product with one slot per token.
-mx::array multiply(Builder& builder, const SlotArrays& slots, const std::optional<Table>& table,
+// One row for each slot, in one launch of the builder's plan. The direct kernels take `weights` to
+// sum each token's rows. Tiles take them only for a plain FP8 product with one slot per token.
+mx::array multiply(Builder& builder, const SlotArrays& slots, const MaybeArray& table,
                    const Matrix& up, const Matrix* gate, const MaybeArray& weights,
                    const ProductOptions& options);
 

@@ -79,9 +79,28 @@ struct SortExperts : SortBase {
   }
 };
 
-}  // namespace
+struct SortForTiles : SortBase {
+  static constexpr const char* kName = "MoeSortForTiles";
 
-Table sort_slots(Builder& builder, const SlotArrays& slots, const SortOptions& options) {
+  // Two axes, since the table can be longer than one may be.
+  std::vector<mx::Shape> shapes(const Operands& in) const {
+    const int64_t total = params(in).sizes().total();
+    const int parts = int(ceil_div(total, INT_MAX));
+    return {{parts, int(ceil_div(total, parts))}};
+  }
+
+  Shader shader(const Operands&, const Engine&) const {
+    return {"metal/sort.metal", nullptr, template_id("sort_for_tiles", kSortThreads), kSortThreads};
+  }
+
+  std::function<void()> cpu_task(const Operands&, std::vector<mx::array>&, const Engine&) const {
+    throw std::logic_error("the CPU sorts inside its product");
+  }
+};
+
+template <typename Sort>
+std::vector<mx::array> sorted(Builder& builder, const SlotArrays& slots, const SortOptions& options,
+                              int outputs) {
   const bool counts_first = builder.engine.runs_shaders() && builder.plan.counts_first;
   const SortBase sort{slots.layout, options, counts_first};
   MaybeArray chunk_counts;
@@ -89,10 +108,20 @@ Table sort_slots(Builder& builder, const SlotArrays& slots, const SortOptions& o
     chunk_counts = apply(builder, CountExperts{sort},
                          {slots.x, slots.ids, slots.source_ids, slots.expert_map}, {mx::int32})[0];
   }
-  const auto out = apply(builder, SortExperts{sort},
-                         {slots.x, slots.ids, slots.source_ids, slots.expert_map, chunk_counts},
-                         std::vector(6, mx::int32));
-  return {out[0], out[1], out[2], out[3], out[4], out[5]};
+  return apply(builder, Sort{sort},
+               {slots.x, slots.ids, slots.source_ids, slots.expert_map, chunk_counts},
+               std::vector(outputs, mx::int32));
+}
+
+}  // namespace
+
+std::vector<mx::array> sort_slots(Builder& builder, const SlotArrays& slots,
+                                  const SortOptions& options) {
+  return sorted<SortExperts>(builder, slots, options, 6);
+}
+
+mx::array sort_for_tiles(Builder& builder, const SlotArrays& slots, int tile_rows) {
+  return sorted<SortForTiles>(builder, slots, {.block = tile_rows}, 1)[0];
 }
 
 }  // namespace moe

@@ -36,16 +36,11 @@ struct SortOptions {
   bool operator==(const SortOptions&) const = default;
 };
 
-struct Table {
-  mx::array row_to_token;
-  mx::array row_to_slot;
-  mx::array slot_to_row;
-  mx::array offsets;
-  mx::array counts;
-  mx::array block_experts;
-};
+// The parts of a TableOf, in order. Each sort is one launch, or two if the plan counts first.
+std::vector<mx::array> sort_slots(Builder& builder, const SlotArrays& slots,
+                                  const SortOptions& options);
 
-// One launch, or two if the builder's plan counts first.
-Table sort_slots(Builder& builder, const SlotArrays& slots, const SortOptions& options);
+// The same as a single array, with each expert's rows padded to whole tiles.
+mx::array sort_for_tiles(Builder& builder, const SlotArrays& slots, int tile_rows);
 
 }  // namespace moe

@@ -6,7 +6,8 @@
 namespace moe {
 namespace {
 
-enum Operand { kRows, kTable, kWeights, kCotangent };
+// The sum may end with an expert map, and its gradient ends with the cotangent.
+enum Operand { kRows, kTable, kWeights, kExpertMap, kCotangent = kExpertMap };
 
 int width_for(int columns) { return columns % 8 == 0 ? 8 : 1; }
 
@@ -18,12 +19,12 @@ cpu::RoutedRows host_rows(const Operands& in) {
 struct Unpermute {
   static constexpr const char* kName = "MoeUnpermute";
 
-  bool rows_are_slots;
+  int experts;  // Given only if the rows lie in slot order.
   int columns;
   Element out_type;
 
   std::vector<mx::Shape> shapes(const Operands& in) const {
-    mx::Shape shape = in[rows_are_slots ? kWeights : kTable]->shape();
+    mx::Shape shape = in[kTable]->shape();
     shape.back() = columns;
     return {shape};
   }
@@ -42,10 +43,12 @@ struct Unpermute {
 
   UnpermuteParams params(const Operands& in, const mx::array& out) const {
     return {.tokens = int(out.size() / columns),
-            .slots_per_token = in[rows_are_slots ? kWeights : kTable]->shape(-1),
+            .slots_per_token = in[kTable]->shape(-1),
             .rows = int(in[kRows]->size() / columns),
             .columns = columns,
-            .rows_are_slots = rows_are_slots,
+            .by_slot = experts == 0 ? SlotParams{}
+                                    : SlotLayout{experts, 0}.params(nullptr, in[kTable], nullptr,
+                                                                    in[kExpertMap]),
             .weight_type = element_of(in[kWeights])};
   }
 
@@ -56,6 +59,7 @@ struct Unpermute {
 
   std::function<void()> cpu_task(const Operands& in, std::vector<mx::array>& out,
                                  const Engine&) const {
+    if (experts != 0) throw std::logic_error("the CPU sums inside its product");
     return [p = params(in, out[0]), rows = host_rows(in), to = data_of<char>(out[0])] {
       cpu::unpermute(p, rows, to);
     };
@@ -117,9 +121,16 @@ std::vector<mx::array> sum_rows_gradient(Builder& builder, const mx::array& rows
 }
 
 mx::array sum_rows(Builder& builder, const mx::array& rows, const mx::array& slot_to_row,
-                   const MaybeArray& weights, bool rows_are_slots, mx::Dtype type) {
-  const Unpermute op{rows_are_slots, rows.shape(-1), element_of(type)};
-  return apply(builder, op, {rows, slot_to_row, weights}, {type})[0];
+                   const MaybeArray& weights) {
+  const Unpermute op{0, rows.shape(-1), element_of(rows.dtype())};
+  return apply(builder, op, {rows, slot_to_row, weights, std::nullopt}, {rows.dtype()})[0];
+}
+
+mx::array sum_slots(Builder& builder, const mx::array& rows, const SlotArrays& slots,
+                    const mx::array& weights, mx::Dtype type) {
+  const Unpermute op{slots.layout.experts, rows.shape(-1), element_of(type)};
+  return apply(builder, op, {rows, slots.ids, {weights, Alignment::element}, slots.expert_map},
+               {type})[0];
 }
 
 }  // namespace moe

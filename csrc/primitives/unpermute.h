@@ -1,13 +1,16 @@
 #pragma once
 
-#include "csrc/primitives/node.h"
+#include "csrc/primitives/sort.h"
 
 namespace moe {
 
-// Sums rows [..., H] into slot_to_row's shape less its last axis, plus [H]. If `rows_are_slots`,
-// the rows lie in slot order, and `weights` gives the shape.
+// Sums rows [P, H] into slot_to_row's shape less its last axis, plus [H].
 mx::array sum_rows(Builder& builder, const mx::array& rows, const mx::array& slot_to_row,
-                   const MaybeArray& weights, bool rows_are_slots, mx::Dtype type);
+                   const MaybeArray& weights);
+
+// The same for rows that lie in slot order.
+mx::array sum_slots(Builder& builder, const mx::array& rows, const SlotArrays& slots,
+                    const mx::array& weights, mx::Dtype type);
 
 // The gradients of rows [P, H], and of each row's weight [P].
 std::vector<mx::array> sum_rows_gradient(Builder& builder, const mx::array& rows,

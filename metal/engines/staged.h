@@ -10,6 +10,7 @@ template <typename X, int Rows, int Lines, int Depth, typename Sums>
 struct StagedEngine {
   static MOE_CONSTANT int kRows = Rows;
   static MOE_CONSTANT int kLines = Lines;
+  static MOE_CONSTANT bool kTakesManyTiles = false;
   static MOE_CONSTANT int kThreads = 4 * kSimdSize;
   using Stage = Staging<X, Depth, kThreads>;
   static MOE_CONSTANT int kStagedVectors = (Rows + Lines) * Stage::kVectorsPerLine;

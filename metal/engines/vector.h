@@ -10,6 +10,7 @@ template <int Rows, int Lines>
 struct VectorEngine {
   static MOE_CONSTANT int kRows = Rows;
   static MOE_CONSTANT int kLines = Lines;
+  static MOE_CONSTANT bool kTakesManyTiles = false;
   static MOE_CONSTANT int kThreads = Lines / kLinesPerSimd * kSimdSize;
   static MOE_CONSTANT int kStagedVectors = 1;
 

@@ -3,6 +3,7 @@
 
 #include "metal/portable/minifloat.h"
 #include "metal/portable/slots.h"
+#include "metal/portable/table.h"
 
 namespace moe {
 
@@ -20,6 +21,10 @@ struct SortParams {
   int chunk;     // Slots per threadgroup: a multiple of kSortThreads.
   int chunks;
   int counted;  // Whether a first launch has counted each chunk's slots.
+
+  MOE_FUNC TableSizes sizes() const MOE_THREAD {
+    return TableSizes{rows, slots.count, slots.experts, block};
+  }
 };
 
 MOE_CONSTANT int kRowThreads = 128;
@@ -39,14 +44,17 @@ struct UnpermuteParams {
   int slots_per_token;
   int rows;
   int columns;
-  int rows_are_slots;  // Whether slot s has row s, and the table only says which are kept.
+  // If it counts any slots, slot s has row s, and the table holds the ids that say which are kept.
+  SlotParams by_slot;
   Element weight_type;
 };
 
 // The row of a slot, or -1 if it is dropped. A table that the caller made may hold anything.
-MOE_FUNC int row_of_slot(const MOE_DEVICE uint32_t* slot_to_row, int slot, UnpermuteParams p) {
-  if (p.rows_are_slots == 0) return checked_id(slot_to_row, 1, slot, p.rows);
-  return int(slot_to_row[slot]) < 0 ? -1 : slot;
+MOE_FUNC int row_of_slot(const MOE_DEVICE uint32_t* table, const MOE_DEVICE uint32_t* expert_map,
+                         int slot, UnpermuteParams p) {
+  if (p.by_slot.count == 0) return checked_id(table, 1, slot, p.rows);
+  const Slots slots{table, table, expert_map, p.by_slot};
+  return slots.expert(slot) < 0 ? -1 : slot;
 }
 
 }  // namespace moe

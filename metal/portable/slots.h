@@ -15,6 +15,11 @@ struct SlotParams {
   int sources;         // Matrices of `rows_per_id` rows in x.
   int source_words;    // 32-bit words per source id. With 0, `ids_per_source` decides.
   int ids_per_source;  // Consecutive ids that read the same source: top-k, or 1.
+
+  // Consecutive slots that are known, without reading an id, to share an expert.
+  MOE_FUNC int run() const MOE_THREAD {
+    return id_words == 0 && experts == 1 ? count : rows_per_id;
+  }
 };
 
 // The id at `index` if it lies in [0, bound), else -1. A 64-bit id is checked before it narrows.

@@ -23,6 +23,7 @@ struct MatvecParams {
 struct TiledParams {
   ProductParams product;
   int row_tiles;
+  int run;   // With no table: the consecutive slots that share an expert. Otherwise 0.
   int band;  // Row tiles that run side by side, so that they find each other's weights in cache.
 };
 

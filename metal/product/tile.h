@@ -10,6 +10,8 @@ template <typename P>
 struct Tile {
   using X = typename P::X;
   using Out = typename P::Out;
+  // Only a plain FP8 product has a factor for each row, which is its activations' scale.
+  static MOE_CONSTANT bool kHasRowFactors = !P::kGated && P::Up::kBlockScaled;
 
   const device X* x;
   device Out* out;
@@ -31,10 +33,8 @@ struct Tile {
     return out + size_t(out_rows[row]) * size_t(columns) + first_column;
   }
 
-  // Only a plain FP8 product has a factor for each row, which is its activations' scale.
-  MOE_FUNC float row_factor(int row) const thread {
-    if (P::kGated || !P::Up::kBlockScaled) return 1.0f;
-    return row < rows ? routing_weight(weights, weight_type, out_rows[row]) : 1.0f;
+  MOE_FUNC float row_factor(int slot) const thread {
+    return kHasRowFactors ? routing_weight(weights, weight_type, slot) : 1.0f;
   }
 
   MOE_FUNC void store(int row, int column, float gate_sum, float up_sum) const thread {
@@ -42,7 +42,7 @@ struct Tile {
     if (row >= rows || at >= columns) return;
     if (P::kGated) gate_sum = gate.finish(at).of(gate_sum);
     out_row(row)[column] =
-        P::output(gate_sum, up.finish(at).of(up_sum) * row_factor(row), activation);
+        P::output(gate_sum, up.finish(at).of(up_sum) * row_factor(out_rows[row]), activation);
   }
 
   // Stores the sums of two adjacent staged lines: a gate and its up, or two plain columns.

@@ -29,8 +29,8 @@ MUTATIONS = {
         f"clamp narrowed to short, {engine}": (
             Edit(
                 "product/scheduler.h",
-                "min(remaining, int(Rows))",
-                "min(short(remaining), short(Rows))",
+                "min(remaining, height)",
+                "min(short(remaining), short(height))",
             ),
             *(engine, SEAM, "unwritten output"),
         )
@@ -99,7 +99,7 @@ MUTATIONS = {
         *("nax", NAN_WEIGHT, WRONG),
     ),
     "dropped slot's row left unwritten": (
-        Edit("tiled.metal", "slot_to_row[first + lane] < 0", "false"),
+        Edit("product/job.h", "slots.expert(own) < 0", "false"),
         *("simdgroup", BAD_IDS, "unwritten output"),
     ),
     "only the sign of an id checked": (

@@ -78,11 +78,11 @@ class Rung:
     def exists(self, dtype=mx.bfloat16, transpose=True):
         return self.rung < len(tiles(self.target.name, dtype, transpose))
 
-    def __call__(self, dtype=mx.bfloat16, transpose=True, counts_first=False):
+    def __call__(self, dtype=mx.bfloat16, transpose=True, **plan):
         if not self.exists(dtype, transpose):
             pytest.skip("this engine has fewer tiles for this type and layout")
         tile = tiles(self.target.name, dtype, transpose)[self.rung]
-        return nullcontext() if tile is None else _engines.planned(_ext.Plan(tile, counts_first))
+        return nullcontext() if tile is None else _engines.planned(_ext.Plan(tile, **plan))
 
 
 @contextmanager
