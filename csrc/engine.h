@@ -14,11 +14,12 @@ enum class Loop { direct, vector, simdgroup, nax, mma, wgmma };
 struct Tile {
   Loop loop = Loop::direct;
   int rows = 0;
-  int lines = 0;     // Weight lines: the columns, or twice as many with a gate.
-  int depth = 0;     // Elements of K per step.
-  int resident = 0;  // wgmma only: the threadgroups that share a multiprocessor's memory.
-
-  int copiers = 0;  // wgmma only: threads that do nothing but feed the others.
+  int lines = 0;  // Weight lines: the columns, or twice as many with a gate.
+  int depth = 0;  // Elements of K per step.
+  // The rest are for wgmma only.
+  int resident = 0;  // The threadgroups that share a multiprocessor's memory.
+  int copiers = 0;   // Threads that do nothing but feed the others.
+  int ways = 0;      // Warpgroups that share each line's K.
 
   bool operator==(const Tile&) const = default;
 };

@@ -125,6 +125,12 @@ MOE_FUNC T* kept(T* address) {
   return static_cast<T*>(__cvta_global_to_generic(held));
 }
 
+// Only the first `Threads` threads meet here.
+template <int Threads>
+MOE_FUNC void meet() {
+  asm volatile("bar.sync 1, %0;" ::"n"(Threads) : "memory");
+}
+
 // Describes rows of 128 bytes whose 16-byte pieces are swizzled, in groups of eight rows.
 MOE_FUNC unsigned long swizzled_rows(uint address) {
   return (address >> 4) | (1ul << 16) | (64ul << 32) | (1ul << 62);

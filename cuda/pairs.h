@@ -45,7 +45,7 @@ struct PairDecoder {
   MOE_FUNC static uint2 prepare(StoredScale<F> stored) {
     const Scale scale = stored.widen();
     if constexpr (kPackedIntegers) {
-      return {Math::twice(stored.factor), Math::twice(stored.bias)};
+      return {Math::low_twice(stored.factor), Math::low_twice(stored.bias)};
     } else if constexpr (kPackedE2M1) {
       // Moving the bits leaves a value 2^(bias - 1) too small, and one factor cannot always hold
       // both that and the scale.

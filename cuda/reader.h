@@ -36,8 +36,7 @@ struct LineReader {
     if constexpr (kSharesScales) {
       MOE_UNROLL
       for (uint& word : scales) {
-        const Stored own{uchar(word >> threadIdx.x % 4 * 8)};
-        word = Decoder::prepare({own, own}).x;
+        word = Decoder::prepare({word >> threadIdx.x % 4 * 8 & 0xFF}).x;
       }
     }
   }
@@ -62,10 +61,11 @@ struct LineReader {
     } else {
       constexpr int kPerWord = 4 / sizeof(Stored);
       const auto of = [&](const uint* words) {
-        return as_type<cuda::std::array<Stored, kPerWord>>(
-            words[group / kPerWord])[group % kPerWord];
+        using Part = cuda::std::conditional_t<kPerWord == 1, uint, ushort>;
+        return uint(
+            as_type<cuda::std::array<Part, kPerWord>>(words[group / kPerWord])[group % kPerWord]);
       };
-      return Decoder::prepare({of(scales), of(F::kHasBias ? biases : scales)});
+      return Decoder::prepare({of(scales), F::kHasBias ? of(biases) : 0});
     }
   }
 

@@ -109,11 +109,11 @@ struct Ring {
     advance();
   }
 
-  MOE_FUNC void feed_tile(const Job<P>& job, TilePlace place, uint copier) {
+  MOE_FUNC void feed_tile(const Job<P>& job, TilePlace place, const Rows& rows, uint copier) {
     const Tile<P> tile = job.tile(place);
     const FirstCodes first(first_side(tile), copier);
     const SecondCodes second(second_side(tile), copier);
-    const Rows rows(job, place, copier);
+
 #pragma unroll 1
     for (int first_k = 0; first_k < tile.inner; first_k += Depth) {
       await_released(kStages);
@@ -128,7 +128,7 @@ struct Ring {
         FirstScales::copy(first_side(tile), copier, first_k, own_scales);
         SecondScales::copy(second_side(tile), copier, first_k, own_scales + FirstScales::kBytes);
       }
-      rows.copy(job, first_k, hopper::shared_address(x()));
+      rows.copy(job.x, tile.inner, first_k, hopper::shared_address(x()));
       hand_over(place, copier);
     }
   }
@@ -141,11 +141,19 @@ struct Ring {
       // Finding a tile takes two trips to memory, so each lane finds one of those to come.
       const TilePlace own = job.schedule.template place<S::kRows, S::kRowStep, kColumns>(
           first + copier % kSimdSize * groups, job.p.columns);
-      for (uint found = lanes_where(own.expert >= 0); found != 0; found &= found - 1) {
-        const auto next = [&](int field) { return __shfl_sync(~0u, field, __ffs(found) - 1); };
-        feed_tile(job,
-                  {next(own.expert), next(own.first_row), next(own.rows), next(own.first_column)},
-                  copier);
+      uint waiting = lanes_where(own.expert >= 0);
+      const auto next = [&] {
+        const auto field = [&](int value) { return __shfl_sync(~0u, value, __ffs(waiting) - 1); };
+        return TilePlace{field(own.expert), field(own.first_row),
+                         waiting != 0 ? field(own.rows) : 0, field(own.first_column)};
+      };
+      // A tile's rows take a third trip, which starts a tile ahead.
+      for (auto found = Rows::look_up(job.schedule, next(), copier); waiting != 0;) {
+        const TilePlace place = next();
+        const Rows rows(job.schedule.slots, found, place.rows, copier);
+        waiting &= waiting - 1;
+        found = Rows::look_up(job.schedule, next(), copier);
+        feed_tile(job, place, rows, copier);
       }
     }
     await_released(kStages);

@@ -119,37 +119,58 @@ template <typename S, int Depth>
 struct RowStream {
   static constexpr int kBytes = S::kRows * Depth * sizeof(typename S::X);
   static constexpr int kSpacing = S::kCopiers / 8;
-  static constexpr int kTurns = ceil_div(S::kRows, kSpacing);
+  static constexpr int kTurns = S::kRows / kSpacing;
+  static_assert(kSpacing % 8 == 0 && S::kRows % kSpacing == 0, "whole turns, all swizzled alike");
+
+  // A warp copies four rows a turn, and its lanes look up eight turns' rows at once.
+  static constexpr int kLookups = ceil_div(kTurns, 8);
+  // Skipping rows takes a branch, which is worth it only for several turns at a time.
+  static constexpr int kTurnsPerCheck = kTurns > 6 ? 3 : 1;
+
+  struct Lookup {
+    int slots[kLookups];
+  };
 
   uint copier;
+  int rows;
   int sources[kTurns];
 
-  template <typename P>
-  MOE_FUNC RowStream(const Job<P>& job, TilePlace place, uint copier) : copier(copier) {
+  // Does not wait for what it loads. Rows past the tile repeat its last one.
+  MOE_FUNC static Lookup look_up(const Schedule& schedule, TilePlace place, uint copier) {
+    Lookup found;
     MOE_UNROLL
-    for (int turn = 0; turn < kTurns; turn++) {
-      const int row = turn * kSpacing + copier / 8;
-      sources[turn] = row < place.rows ? job.schedule.slot(place.first_row + row) : -1;
+    for (int i = 0; i < kLookups; i++) {
+      const int row = (8 * i + copier % 8) * kSpacing + copier / 8;
+      found.slots[i] =
+          place.rows != 0 ? schedule.slot(place.first_row + min(row, place.rows - 1)) : 0;
     }
-    MOE_UNROLL
-    for (int& source : sources) source = source < 0 ? -1 : job.schedule.slots.x_row(source);
+    return found;
   }
 
-  // Rows past the tile stay as they are: they only reach sums that are never stored.
-  template <typename P>
-  MOE_FUNC void copy(const Job<P>& job, int first_k, uint stage) const {
-    const uint piece = copier % 8;
-    const auto* x = job.x + uint(first_k + 8 * piece);
-    const uint to = stage + copier / 8 * 128 + (piece ^ (copier / 8 % 8)) * 16;
+  MOE_FUNC RowStream(const Slots& slots, Lookup found, int rows, uint copier)
+      : copier(copier), rows(rows) {
+    MOE_UNROLL
+    for (int& slot : found.slots) slot = slots.x_row(slot);
     MOE_UNROLL
     for (int turn = 0; turn < kTurns; turn++) {
-      const auto* from = hopper::strided(x, sources[turn], job.p.inner);
+      sources[turn] = __shfl_sync(~0u, found.slots[turn / 8], turn % 8, 8);
+    }
+  }
+
+  // Whatever is in the rows past the tile only reaches sums that are never stored.
+  MOE_FUNC void copy(const typename S::X* x, int length, int first_k, uint stage) const {
+    const uint piece = copier % 8;
+    const uint to = stage + copier / 8 * 128 + (piece ^ (copier / 8 % 8)) * 16;
+    x = hopper::kept(x + uint(first_k + 8 * piece));
+    MOE_UNROLL
+    for (int turn = 0; turn < kTurns; turn++) {
+      if (turn != 0 && turn % kTurnsPerCheck == 0 && turn * kSpacing >= rows) break;
+      const auto* from = hopper::strided(x, sources[turn], length);
       MOE_UNROLL
       for (int block = 0; block < Depth / 64; block++) {
-        const bool present = !S::kRagged || first_k + 64 * block + 8 * piece < job.p.inner;
-        hopper::copy_async<16>(
-            (to ^ turn * kSpacing % 8 * 16) + (block * S::kRows + turn * kSpacing) * 128,
-            from + 64 * block, present ? 16 : 0, sources[turn] >= 0);
+        const bool in_k = !S::kRagged || first_k + 64 * block + 8 * piece < length;
+        hopper::copy_async<16>(to + (block * S::kRows + turn * kSpacing) * 128, from + 64 * block,
+                               in_k ? 16 : 0);
       }
     }
   }

@@ -16,20 +16,20 @@ struct QuickMath {
   MOE_FUNC static float divide(float top, float bottom) { return __fdividef(top, bottom); }
 };
 
-// One warpgroup multiplies each 64 lines, and `Copiers` more threads feed them. `LineAlignment` is
-// the power of two, up to 16, that divides the bytes of every line. K is `Ragged` if `MostDepth`
-// does not divide it.
-template <typename XType, int Rows, int Lines, int MostDepth, int Copiers, int Resident, int Bytes,
-          int LineAlignment, bool Ragged, bool EvenColumns>
+// `Ways` warpgroups take turns along K on each 64 lines, and `Copiers` more threads feed them.
+// `LineAlignment` is the power of two, up to 16, that divides the bytes of every line. K is
+// `Ragged` if `MostDepth` does not divide it.
+template <typename XType, int Rows, int Lines, int MostDepth, int Copiers, int Ways, int Resident,
+          int Bytes, int LineAlignment, bool Ragged, bool EvenColumns>
 struct WgmmaEngine {
   using X = XType;
   static constexpr int kRows = Rows;
   static constexpr int kRowStep = Rows <= 16 ? 8 : 16;
   static constexpr int kLines = Lines;
-  static constexpr int kMultipliers = 2 * Lines;
+  static constexpr int kMultipliers = 2 * Lines * Ways;
   static constexpr int kCopiers = Copiers;
   static constexpr int kThreads = kMultipliers + Copiers;
-  static constexpr int kBytes = Bytes;
+  static constexpr int kBytes = Bytes - (Ways - 1) * Lines * Rows * sizeof(float);
   static constexpr int kLineAlignment = LineAlignment;
   static constexpr bool kRagged = Ragged;
   static constexpr bool kTakesManyTiles = true;
@@ -88,50 +88,48 @@ struct WgmmaEngine {
       }
       float sums[Count / 2] = {};
       multiply<Count>(job.tile(place), ring, sums);
-      store<Count>(job, place, sums);
+      if (gather_ways<Count, Stages>(sums)) store<Count>(job, place, sums);
     }
   }
 
   template <int Count, typename P, typename Stages>
   MOE_FUNC static void multiply(const Tile<P>& tile, Stages& ring, float (&sums)[Count / 2]) {
     constexpr int kDepth = Stages::kDepth;
-    const uint index = hopper::thread_index() / 4;
+    const uint index = hopper::thread_index() / 4 % (Lines / 2);
+    const uint way = Ways == 1 ? 0 : __shfl_sync(~0u, threadIdx.x / (2 * Lines), 0);
     LineReader<WgmmaEngine, typename P::Gate, kDepth, Stages::kSpan> first(Stages::first_side(tile),
                                                                            index);
     LineReader<WgmmaEngine, typename P::Up, kDepth, Stages::kSpan> second(Stages::second_side(tile),
                                                                           index);
 
     hopper::pin(sums);
-    constexpr int kRuns = 1;
-    uint decoded[2][kRuns][2][4];
+    uint decoded[2][2][4];
     __builtin_assume(tile.inner > 0);
 #pragma unroll 1
     for (int first_k = 0; first_k < tile.inner; first_k += kDepth) {
       ring.await_filled();
-      hopper::publish_copies();
       ring.begins_span(first_k);
+      if (uint(first_k) / kDepth % Ways != way) {
+        ring.release();
+        continue;
+      }
+      hopper::publish_copies();
       first.begin_step(ring.scales(), first_k);
       second.begin_step(ring.scales() + Stages::FirstScales::kBytes, first_k);
       const ulong x = hopper::swizzled_rows(hopper::shared_address(ring.x()));
 
       // Two sets of registers: one is decoded while the matrix units read the other.
       MOE_UNROLL
-      for (int k = 0; k < kDepth; k += 32 * kRuns) {
+      for (int k = 0; k < kDepth; k += 32) {
         if (Ragged && k % 64 == 0 && k != 0 && first_k + k >= tile.inner) break;
-        auto& own = decoded[k / (32 * kRuns) % 2];
-        MOE_UNROLL
-        for (int run = 0; run < kRuns; run++) {
-          first.decode(ring.codes(), k + 32 * run, 0, own[run]);
-          second.decode(ring.codes() + Stages::FirstCodes::kBytes, k + 32 * run, 1, own[run]);
-          hopper::pin(own[run]);
-        }
+        auto& own = decoded[k / 32 % 2];
+        first.decode(ring.codes(), k, 0, own);
+        second.decode(ring.codes() + Stages::FirstCodes::kBytes, k, 1, own);
+        const ulong own_x = x + (k / 64 * Rows * 128 + k % 64 * 2) / 16;
+        hopper::pin(own);
         hopper::begin_products();
-        MOE_UNROLL
-        for (int i = 0; i < 2 * kRuns; i++) {
-          const int at = k + 16 * i;
-          hopper::multiply<X, Count>(sums, own[i / 2][i % 2],
-                                     x + (at / 64 * Rows * 128 + at % 64 * 2) / 16);
-        }
+        hopper::multiply<X, Count>(sums, own[0], own_x);
+        hopper::multiply<X, Count>(sums, own[1], own_x + 2);
         hopper::commit_products();
         hopper::await_products<1>();
       }
@@ -140,6 +138,26 @@ struct WgmmaEngine {
       ring.release();
     }
     hopper::pin(sums);
+  }
+
+  // Adds the other ways' sums to the first's, in order. True for the threads that then hold them.
+  template <int Count, typename Stages>
+  MOE_FUNC static bool gather_ways(float (&sums)[Count / 2]) {
+    if constexpr (Ways == 1) return true;
+    constexpr int kPerWay = 2 * Lines;
+    float* shares = reinterpret_cast<float*>(Stages::memory() + kBytes) + threadIdx.x % kPerWay;
+    const int way = threadIdx.x / kPerWay;
+    MOE_UNROLL
+    for (int i = 0; i < Count / 2; i++) {
+      if (way != 0) shares[((way - 1) * Count / 2 + i) * kPerWay] = sums[i];
+    }
+    hopper::meet<kMultipliers>();
+    MOE_UNROLL
+    for (int i = 0; i < (Ways - 1) * Count / 2; i++) {
+      if (way == 0) sums[i % (Count / 2)] += shares[i * kPerWay];
+    }
+    hopper::meet<kMultipliers>();
+    return way == 0;
   }
 
   // In two rows of every eight, a lane holds a gate and its up, or else two adjacent columns.

@@ -18,8 +18,8 @@ template <typename T, typename Out, int Width>
   if (place.whole >= p.tokens) return;
   const int column = place.rest * Width;
 
-  // A batch of rows is in flight at once.
-  constexpr int kBatch = 4;
+  // A batch of rows is in flight at once, and their weights are fetched while they are.
+  constexpr int kBatch = 16 / sizeof(T);
   float sums[Width] = {};
   for (int j = 0; j < p.slots_per_token; j += kBatch) {
     const int first = int(place.whole) * p.slots_per_token + j;
@@ -33,12 +33,15 @@ template <typename T, typename Out, int Width>
     for (int b = 0; b < kBatch; b++) {
       if (own_rows[b] >= 0) values[b].load(rows + long(own_rows[b]) * p.columns + column);
     }
+    float own_weights[kBatch];
     MOE_UNROLL
     for (int b = 0; b < kBatch; b++) {
-      if (own_rows[b] < 0) continue;
-      const float weight = routing_weight(weights, p.weight_type, first + b);
+      own_weights[b] = own_rows[b] < 0 ? 0.0f : routing_weight(weights, p.weight_type, first + b);
+    }
+    MOE_UNROLL
+    for (int b = 0; b < kBatch; b++) {
       MOE_UNROLL
-      for (int i = 0; i < Width; i++) sums[i] = fma(weight, values[b].at(i), sums[i]);
+      for (int i = 0; i < Width; i++) sums[i] = fma(own_weights[b], values[b].at(i), sums[i]);
     }
   }
   store_floats<Out, Width>(sums, out + place.whole * p.columns + column);

@@ -45,18 +45,20 @@ void bind_plans(nb::module_& module) {
       .value("mma", Loop::mma)
       .value("wgmma", Loop::wgmma);
   nb::class_<Tile>(module, "Tile")
-      .def(nb::init<Loop, int, int, int, int, int>(), "loop"_a = Loop::direct, "rows"_a = 0,
-           "lines"_a = 0, "depth"_a = 0, "resident"_a = 0, "copiers"_a = 0)
+      .def(nb::init<Loop, int, int, int, int, int, int>(), "loop"_a = Loop::direct, "rows"_a = 0,
+           "lines"_a = 0, "depth"_a = 0, "resident"_a = 0, "copiers"_a = 0, "ways"_a = 0)
       .def_ro("loop", &Tile::loop)
       .def_ro("rows", &Tile::rows)
       .def_ro("lines", &Tile::lines)
       .def_ro("depth", &Tile::depth)
       .def_ro("resident", &Tile::resident)
       .def_ro("copiers", &Tile::copiers)
+      .def_ro("ways", &Tile::ways)
       .def("__repr__", [](const Tile& tile) {
         const std::string loop = nb::cast<std::string>(nb::cast(tile.loop).attr("name"));
         std::string sizes;
-        for (const int size : {tile.rows, tile.lines, tile.depth, tile.resident, tile.copiers}) {
+        for (const int size :
+             {tile.rows, tile.lines, tile.depth, tile.resident, tile.copiers, tile.ways}) {
           if (size != 0) sizes += (sizes.empty() ? "-" : "x") + std::to_string(size);
         }
         return loop + sizes;

@@ -25,11 +25,15 @@ std::vector<Rung> ladder(const Problem& problem) {
 
   if (problem.engine == EngineKind::cuda && problem.has_wgmma && problem.lines_are_columns &&
       !problem.is_float32) {
-    return {{0.3, kDirect},
-            {10, {Loop::wgmma, 16, 128, 256, 2, 64}},
-            {36, {Loop::wgmma, 48, 192, 256, 1, 128}},
-            {80, {Loop::wgmma, 96, 256, 128, 1, 128}},
-            {kAny, {Loop::wgmma, 192, 192, 128, 1, 128}}};
+    // Tiles too few to fill the GPU are each shared by several warpgroups.
+    const int64_t experts = std::min<int64_t>(problem.slots, problem.experts);
+    const bool are_few = experts * problem.lines <= 64 * kHopperMultiprocessors;
+    return {{problem.slots <= 64 ? 0.3 : 0.1, kDirect},
+            {are_few ? 16.0 : 0.0, {Loop::wgmma, 16, 64, 256, 1, 128, 4}},
+            {10, {Loop::wgmma, 16, 128, 256, 2, 64, 1}},
+            {20, {Loop::wgmma, 32, 256, 256, 1, 128, 1}},
+            {80, {Loop::wgmma, 96, 256, 128, 1, 128, 1}},
+            {kAny, {Loop::wgmma, 192, 192, 128, 1, 128, 1}}};
   }
 
   if (problem.lines_are_columns) rungs = {{0.15, kDirect}, {3.99, kVector}};
@@ -80,7 +84,7 @@ int64_t choose_groups(const Tile& tile, int64_t tiles) {
   return std::min<int64_t>(tiles, kHopperMultiprocessors * tile.resident);
 }
 
-int hopper_threads(const Tile& tile) { return 2 * tile.lines + tile.copiers; }
+int hopper_threads(const Tile& tile) { return 2 * tile.lines * tile.ways + tile.copiers; }
 
 int hopper_shared_bytes(const Tile& tile) {
   // A multiprocessor has 228 KB, and the driver takes 1 KB of each share.

@@ -103,11 +103,12 @@ struct Product {
     const int bits = up_format.bits | gate_format.value_or(up_format).bits;
     const int line_bytes = fixed.inner / 8 * (bits & -bits) | 16;
     const int bytes = hopper_shared_bytes(tile);
-    Shader shader = tiled("cuda/wgmma.h",
-                          template_id("moe::WgmmaEngine", x, tile.rows, tile.lines, tile.depth,
-                                      tile.copiers, tile.resident, bytes, line_bytes & -line_bytes,
-                                      fixed.inner % tile.depth != 0, fixed.columns % 2 == 0),
-                          threads());
+    Shader shader =
+        tiled("cuda/wgmma.h",
+              template_id("moe::WgmmaEngine", x, tile.rows, tile.lines, tile.depth, tile.copiers,
+                          tile.ways, tile.resident, bytes, line_bytes & -line_bytes,
+                          fixed.inner % tile.depth != 0, fixed.columns % 2 == 0),
+              threads());
     shader.resident = tile.resident;
     shader.dynamic_bytes = bytes;
     return shader;

@@ -46,9 +46,9 @@ struct Unpermute {
             .slots_per_token = in[kTable]->shape(-1),
             .rows = int(in[kRows]->size() / columns),
             .columns = columns,
-            .by_slot = experts == 0 ? SlotParams{}
-                                    : SlotLayout{experts, 0}.params(nullptr, in[kTable], nullptr,
-                                                                    in[kExpertMap]),
+            .experts = experts,
+            .id_words = int(in[kTable]->itemsize() / 4),
+            .map_size = in[kExpertMap] ? int(in[kExpertMap]->size()) : -1,
             .weight_type = element_of(in[kWeights])};
   }
 

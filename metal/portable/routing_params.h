@@ -44,17 +44,19 @@ struct UnpermuteParams {
   int slots_per_token;
   int rows;
   int columns;
-  // If it counts any slots, slot s has row s, and the table holds the ids that say which are kept.
-  SlotParams by_slot;
+  // With experts, slot s has row s, and the table holds the ids that say which slots are kept.
+  int experts;
+  int id_words;
+  int map_size;
   Element weight_type;
 };
 
 // The row of a slot, or -1 if it is dropped. A table that the caller made may hold anything.
 MOE_FUNC int row_of_slot(const MOE_DEVICE uint32_t* table, const MOE_DEVICE uint32_t* expert_map,
                          int slot, UnpermuteParams p) {
-  if (p.by_slot.count == 0) return checked_id(table, 1, slot, p.rows);
-  const Slots slots{table, table, expert_map, p.by_slot};
-  return slots.expert(slot) < 0 ? -1 : slot;
+  const int id = mapped_id(table, p.id_words, slot, expert_map, p.map_size,
+                           p.experts != 0 ? p.experts : p.rows);
+  return p.experts != 0 && id >= 0 ? slot : id;
 }
 
 }  // namespace moe

@@ -30,6 +30,13 @@ MOE_FUNC int checked_id(const MOE_DEVICE uint32_t* ids, int words, int index, in
   return id < uint32_t(bound) ? int(id) : -1;
 }
 
+// The same after a map of `map_size` entries, or with -1 for that size, none.
+MOE_FUNC int mapped_id(const MOE_DEVICE uint32_t* ids, int words, int index,
+                       const MOE_DEVICE uint32_t* map, int map_size, int bound) {
+  const int id = checked_id(ids, words, index, map_size < 0 ? bound : map_size);
+  return map_size < 0 || id < 0 ? id : checked_id(map, 1, id, bound);
+}
+
 struct Slots {
   const MOE_DEVICE uint32_t* ids;
   const MOE_DEVICE uint32_t* source_ids;
@@ -41,9 +48,7 @@ struct Slots {
     const int index = p.rows_per_id == 1 ? slot : slot / p.rows_per_id;
     if (p.source_words != 0 && source(index) < 0) return -1;
     if (p.id_words == 0) return index % p.experts;
-    if (p.map_size < 0) return checked_id(ids, p.id_words, index, p.experts);
-    const int global = checked_id(ids, p.id_words, index, p.map_size);
-    return global < 0 ? -1 : checked_id(expert_map, 1, global, p.experts);
+    return mapped_id(ids, p.id_words, index, expert_map, p.map_size, p.experts);
   }
 
   // The row of x that a kept slot reads.

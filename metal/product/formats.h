@@ -30,23 +30,36 @@ struct IntegerCodes {
   }
 };
 
-// Two codes, 16 bits apart, are moved into a pair of halves. Apple GPUs keep half's subnormals.
-template <int Bits, int MantissaBits>
-struct SmallFloatCodes {
+// Small floats are moved, two at a time, into a pair of halves. Apple GPUs keep half's subnormals.
+struct E2M1Codes {
   static MOE_CONSTANT int kPerWindow = 1;
-  static MOE_CONSTANT float kFactor = float(1 << (16 - (1 << (Bits - MantissaBits - 2))));
+  static MOE_CONSTANT float kFactor = 16384.0f;
+
+  MOE_FUNC static constexpr float offset(int) { return 0.0f; }
+
+  // Every second code of a word becomes a half's top byte, all four at once.
+  MOE_FUNC static float raw(const thread uint* words, int i) {
+    const uint word = words[i / 8];
+    const uint signs = (i % 2 == 0 ? word << 4 : word) & 0x80808080u;
+    const uint bytes = masked_or(i % 2 == 0 ? word << 1 : word >> 3, 0x0E0E0E0Eu, signs);
+    const uint pair = masked_or(i % 4 < 2 ? bytes << 8 : bytes, 0xFF00FF00u, 0);
+    return unpacked<half>(&pair, i % 8 / 4);
+  }
+};
+
+struct E4M3Codes {
+  static MOE_CONSTANT int kPerWindow = 1;
+  static MOE_CONSTANT float kFactor = 256.0f;
 
   MOE_FUNC static constexpr float offset(int) { return 0.0f; }
 
   MOE_FUNC static float raw(const thread uint* words, int i) {
-    const int bit = i * Bits % 32;
-    const uint two = words[i * Bits / 32] >> uint(bit % 16);
-    const uint mask = (((1u << (Bits - 1)) - 1) * 0x10001u) << (10 - MantissaBits);
-    uint pair = (two << (10 - MantissaBits)) & mask;
-    // e4m3's NaN is all ones, the only code whose successor carries into half's top exponent bit.
-    if (Bits == 8) pair |= (pair + 0x00800080u) & 0x40004000u;
-    pair |= (two << (16 - Bits)) & 0x80008000u;
-    return unpacked<half>(&pair, bit / 16);
+    const uint two = i % 2 == 0 ? words[i / 4] << 8 : words[i / 4];
+    uint pair = (two >> 1) & 0x3F803F80u;
+    // NaN is all ones, the only code whose successor carries into half's top exponent bit.
+    pair = masked_or(pair + 0x00800080u, 0x40004000u, pair);
+    pair = masked_or(two, 0x80008000u, pair);
+    return unpacked<half>(&pair, i % 4 / 2);
   }
 };
 
@@ -57,12 +70,12 @@ struct DecoderOf {
 
 template <>
 struct DecoderOf<Code::e2m1, 4> {
-  using Type = SmallFloatCodes<4, 1>;
+  using Type = E2M1Codes;
 };
 
 template <>
 struct DecoderOf<Code::e4m3, 8> {
-  using Type = SmallFloatCodes<8, 3>;
+  using Type = E4M3Codes;
 };
 
 struct E8M0 {
@@ -73,11 +86,23 @@ struct E4M3 {
   uchar bits;
 };
 
-MOE_FUNC float widened(float value) { return value; }
-MOE_FUNC float widened(half value) { return float(value); }
-MOE_FUNC float widened(bfloat value) { return float(value); }
-MOE_FUNC float widened(E8M0 value) { return from_e8m0(value.bits); }
-MOE_FUNC float widened(E4M3 value) { return from_e4m3(value.bits); }
+template <typename T>
+MOE_FUNC uint load_bits(const device T* from) {
+  if constexpr (sizeof(T) == 1) return *reinterpret_cast<const device uchar*>(from);
+  if constexpr (sizeof(T) == 2) return *reinterpret_cast<const device ushort*>(from);
+  return *reinterpret_cast<const device uint*>(from);
+}
+
+template <typename T>
+MOE_FUNC float widened(uint bits) {
+  if constexpr (is_same_v<T, E8M0>) {
+    return from_e8m0(bits);
+  } else if constexpr (is_same_v<T, E4M3>) {
+    return from_e4m3(bits);
+  } else {
+    return unpacked<T>(&bits, 0);
+  }
+}
 
 struct Scale {
   float factor;

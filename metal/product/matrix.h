@@ -5,14 +5,16 @@
 
 namespace moe {
 
-// A scale as it was loaded, so that nothing waits for the load until the scale is needed.
+// A scale as it was loaded, so that nothing waits for the load until the scale is needed. Each part
+// has a word to itself, since packing two into a register would wait as well.
 template <typename F>
 struct StoredScale {
-  typename F::Stored factor;
-  typename F::Stored bias;
+  uint factor;
+  uint bias;
 
   MOE_FUNC Scale widen() const thread {
-    return Scale{widened(factor), F::kHasBias ? widened(bias) : 0.0f};
+    using Stored = typename F::Stored;
+    return Scale{widened<Stored>(factor), F::kHasBias ? widened<Stored>(bias) : 0.0f};
   }
 };
 
@@ -36,7 +38,7 @@ struct Line {
 
   MOE_FUNC StoredScale<F> stored_scale(int position) const thread {
     const uint at = scale_index(position);
-    return StoredScale<F>{scales[at], F::kHasBias ? biases[at] : scales[at]};
+    return StoredScale<F>{load_bits(scales + at), F::kHasBias ? load_bits(biases + at) : 0u};
   }
 
   MOE_FUNC Scale scale(int position) const thread { return stored_scale(position).widen(); }

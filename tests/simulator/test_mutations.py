@@ -93,8 +93,8 @@ MUTATIONS = {
     "dropped slot summed": (
         Edit(
             "unpermute.metal",
-            "if (own_rows[b] < 0) continue;",
-            "if (j + b >= p.slots_per_token) continue;",
+            "own_rows[b] < 0 ? 0.0f",
+            "j + b >= p.slots_per_token ? 0.0f",
         ),
         *("nax", NAN_WEIGHT, WRONG),
     ),
