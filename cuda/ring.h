@@ -138,7 +138,7 @@ struct Ring {
     constexpr int kColumns = S::kLines / P::kSides;
     const long tiles = job.schedule.template positions<kColumns>(job.p.columns);
     for (long first = blockIdx.x; first < tiles; first += kSimdSize * groups) {
-      // Finding a tile takes two trips to memory, so each lane finds one of those to come.
+      // Finding a tile takes a trip to memory, so each lane finds one of those to come.
       const TilePlace own = job.schedule.template place<S::kRows, S::kRowStep, kColumns>(
           first + copier % kSimdSize * groups, job.p.columns);
       uint waiting = lanes_where(own.expert >= 0);
@@ -147,7 +147,7 @@ struct Ring {
         return TilePlace{field(own.expert), field(own.first_row),
                          waiting != 0 ? field(own.rows) : 0, field(own.first_column)};
       };
-      // A tile's rows take a third trip, which starts a tile ahead.
+      // A tile's rows take a second trip, which starts a tile ahead.
       for (auto found = Rows::look_up(job.schedule, next(), copier); waiting != 0;) {
         const TilePlace place = next();
         const Rows rows(job.schedule.slots, found, place.rows, copier);

@@ -14,29 +14,28 @@ template <typename Word>
                         uint lane [[thread_index_in_simdgroup]]) {
   const PermuteParams p = params;
   const int width = p.row_bytes / int(sizeof(Word));
-  const long first =
-      flat_position(group) * (kWordsPerThread * kRowThreads) + long(simd * kSimdSize + lane);
+  // A thread copies the same word of several rows, so that it divides only once.
+  const long position = flat_position(group) * kRowThreads + long(simd * kSimdSize + lane);
+  const Quotient in_span = divided(position, p.span);
+  const Quotient place = divided(in_span.whole, ceil_div(p.rows, kWordsPerThread));
+  const long column = place.whole * p.span + in_span.rest;
+  if (column >= width) return;
+  const int first = place.rest * kWordsPerThread;
 
   // Each loop's loads are in flight together.
-  long from[kWordsPerThread];
-  long to[kWordsPerThread];
+  int sources[kWordsPerThread];
   MOE_UNROLL
   for (int i = 0; i < kWordsPerThread; i++) {
-    const Quotient in_span = divided(first + i * kRowThreads, p.span);
-    const Quotient place = divided(in_span.whole, p.rows);
-    const long column = place.whole * p.span + in_span.rest;
-    const int source = column < width ? checked_id(table, 1, place.rest, p.sources) : -1;
-    from[i] = source < 0 ? -1 : long(source) * width + column;
-    to[i] = column < width ? long(place.rest) * width + column : -1;
+    sources[i] = checked_id(table, 1, min(first + i, p.rows - 1), p.sources);
   }
   Word words[kWordsPerThread] = {};
   MOE_UNROLL
   for (int i = 0; i < kWordsPerThread; i++) {
-    if (from[i] >= 0) words[i] = x[from[i]];
+    if (sources[i] >= 0) words[i] = x[long(sources[i]) * width + column];
   }
   MOE_UNROLL
   for (int i = 0; i < kWordsPerThread; i++) {
-    if (to[i] >= 0) out[to[i]] = words[i];
+    if (first + i < p.rows) out[long(first + i) * width + column] = words[i];
   }
 }
 

@@ -1,7 +1,7 @@
 // A stable counting sort of slots by expert. Each threadgroup places one chunk of the slots, and
 // works out for itself where every expert starts, so that none has to wait for another.
 #include "metal/common.h"
-#include "metal/portable/routing_params.h"
+#include "metal/sort/tables.h"
 
 namespace moe {
 
@@ -15,21 +15,36 @@ MOE_FUNC void set_counter(threadgroup atomic_int* counter, int value) {
   atomic_store_explicit(counter, value, memory_order_relaxed);
 }
 
-// Counts the slots in [first, last) whose expert lies in the window. `turn` of `turns` threads.
-MOE_FUNC void count_slots(Slots slots, int first, int last, int window, int turn, int turns,
-                          threadgroup atomic_int* counters) {
+// How slots are split among rows of counters: one for each `size` of the slots from `first` on,
+// and then one for those before all these parts and one for those after.
+struct Parts {
+  int first;
+  int size;
+
+  MOE_FUNC int row_of(int slot) const thread {
+    if (slot < first) return kSortSimds;
+    const int part = int(uint(slot - first) / uint(size));
+    return part < kSortSimds ? part : kSortSimds + 1;
+  }
+};
+
+// Counts the slots in [first, last) whose expert lies in the window.
+MOE_FUNC void count_slots(Slots slots, int first, int last, Parts parts, int window,
+                          int thread_index, threadgroup atomic_int* counters) {
   // Loading a batch before counting it keeps several loads in flight.
   constexpr int kBatch = 4;
-  for (int slot = first + turn; slot < last; slot += kBatch * turns) {
-    int experts[kBatch];
+  for (int slot = first + thread_index; slot < last; slot += kBatch * kSortThreads) {
+    int keys[kBatch];
     MOE_UNROLL
     for (int i = 0; i < kBatch; i++) {
-      experts[i] = slot + i * turns < last ? slots.expert(slot + i * turns) : -1;
+      const int own = slot + i * kSortThreads;
+      keys[i] = (own < last ? slots.expert(own) : -1) - window;
     }
     MOE_UNROLL
     for (int i = 0; i < kBatch; i++) {
-      if (uint(experts[i] - window) >= uint(kSortThreads)) continue;
-      atomic_fetch_add_explicit(counters + (experts[i] - window), 1, memory_order_relaxed);
+      if (uint(keys[i]) >= uint(kSortThreads)) continue;
+      const int row = parts.row_of(slot + i * kSortThreads);
+      atomic_fetch_add_explicit(counters + (row * kSortThreads + keys[i]), 1, memory_order_relaxed);
     }
   }
 }
@@ -78,7 +93,7 @@ template <int Threads>
   for (int window = 0; window < p.slots.experts; window += Threads) {
     set_counter(counters + thread_index, 0);
     threadgroup_barrier(mem_flags::mem_threadgroup);
-    count_slots(slots, first, last, window, thread_index, Threads, counters);
+    count_slots(slots, first, last, Parts{first, p.chunk}, window, thread_index, counters);
     threadgroup_barrier(mem_flags::mem_threadgroup);
     const int expert = window + thread_index;
     if (expert < p.slots.experts) {
@@ -88,14 +103,12 @@ template <int Threads>
   }
 }
 
-// A thread looks after one expert of each window. `counters` has a row for each SIMD group's part
-// of the chunk, then two for the slots around it.
-MOE_FUNC void sort_chunk(Slots slots, const device int* chunk_counts, TableOf<int> table,
-                         SortParams p, threadgroup atomic_int* counters, threadgroup int* totals,
-                         uint group, uint simd, uint lane) {
-  threadgroup int* starts = totals;
-  threadgroup int* kept_counts = starts + kSortThreads;
-  threadgroup int* simd_totals = kept_counts + kSortThreads;
+// A thread looks after one expert of each window, and a SIMD group one part of the chunk.
+template <typename Table>
+MOE_FUNC void sort_chunk(Slots slots, const device int* chunk_counts, Table table,
+                         threadgroup atomic_int* counters, threadgroup ExpertRows* layout,
+                         threadgroup int* simd_totals, uint group, uint simd, uint lane) {
+  const SortParams p = table.p;
   threadgroup atomic_int* own = counters + simd * kSortThreads;
   threadgroup atomic_int* earlier = counters + kSortSimds * kSortThreads;
   threadgroup atomic_int* later = earlier + kSortThreads;
@@ -115,11 +128,8 @@ MOE_FUNC void sort_chunk(Slots slots, const device int* chunk_counts, TableOf<in
     for (int s = 0; s < kSortSimds + 2; s++)
       set_counter(counters + s * kSortThreads + thread_index, 0);
     threadgroup_barrier(mem_flags::mem_threadgroup);
-    count_slots(slots, own_first, own_last, window, int(lane), kSimdSize, own);
-    if (p.counted == 0) {
-      count_slots(slots, 0, first, window, thread_index, kSortThreads, earlier);
-      count_slots(slots, last, p.slots.count, window, thread_index, kSortThreads, later);
-    }
+    count_slots(slots, p.counted != 0 ? first : 0, p.counted != 0 ? last : p.slots.count,
+                Parts{first, p.chunk / kSortSimds}, window, thread_index, counters);
     threadgroup_barrier(mem_flags::mem_threadgroup);
 
     // Turn each SIMD group's count into the rank, within the expert, of its first slot.
@@ -142,20 +152,13 @@ MOE_FUNC void sort_chunk(Slots slots, const device int* chunk_counts, TableOf<in
 
     // Apply the limits, and lay the experts out.
     const int wanted = min(total + after, p.capacity);
-    const int room = p.max_rows - running_sum(wanted, slots_before, simd_totals, simd, lane);
-    const int kept = max(0, min(wanted, room));
+    const int start = running_sum(wanted, slots_before, simd_totals, simd, lane);
+    const int kept = max(0, min(wanted, p.max_rows - start));
     const int padded = ceil_div(kept, p.block) * p.block;
-    const int start = running_sum(padded, rows_before, simd_totals + kSortSimds, simd, lane);
-    starts[thread_index] = start;
-    kept_counts[thread_index] = kept;
-    if (expert < p.slots.experts && chunk == 0) {
-      table.offsets[expert] = start;
-      table.counts[expert] = kept;
-    }
-    for (int row = start + kept + chunk; row < start + padded; row += p.chunks) {
-      table.row_to_token[row] = -1;
-      table.row_to_slot[row] = p.filler;
-    }
+    const ExpertRows rows{running_sum(padded, rows_before, simd_totals + kSortSimds, simd, lane),
+                          start, kept};
+    layout[thread_index] = rows;
+    if (expert < p.slots.experts) table.lay_out(expert, rows, padded, chunk);
     threadgroup_barrier(mem_flags::mem_threadgroup);
 
     // Place 32 slots at a time, in order.
@@ -171,27 +174,16 @@ MOE_FUNC void sort_chunk(Slots slots, const device int* chunk_counts, TableOf<in
       if (in_window && (peers >> lane) == 1) set_counter(own + key, rank + 1);
       simdgroup_barrier(mem_flags::mem_threadgroup);
 
-      if (in_window && rank < kept_counts[key]) {
-        const int row = starts[key] + rank;
-        table.slot_to_row[slot] = row;
-        table.row_to_slot[row] = slot;
-        table.row_to_token[row] = slot / p.slots_per_token;
-        if (rank % p.block == 0) table.block_experts[row / p.block] = slot_expert;
+      if (in_window && rank < layout[key].count) {
+        table.place(slot, slot_expert, layout[key], rank);
       } else if (in_window || (window == 0 && slot_expert < 0 && slot < own_last)) {
-        table.slot_to_row[slot] = -1;
+        table.drop(slot);
       }
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
   }
-
-  // Rows that this routing leaves unused.
-  if (chunk == 0 && thread_index == 0) table.offsets[p.slots.experts] = rows_before;
-  for (uint row = uint(rows_before) + uint(chunk * kSortThreads + thread_index); row < uint(p.rows);
-       row += uint(p.chunks * kSortThreads)) {
-    table.row_to_token[row] = -1;
-    table.row_to_slot[row] = p.filler;
-    if (row % uint(p.block) == 0) table.block_experts[row / uint(p.block)] = -1;
-  }
+  table.finish(ExpertRows{rows_before, slots_before, 0}, uint(chunk * kSortThreads + thread_index),
+               uint(p.chunks * kSortThreads));
 }
 
 template <int Threads>
@@ -205,25 +197,29 @@ template <int Threads>
     uint3 group [[threadgroup_position_in_grid]], uint simd [[simdgroup_index_in_threadgroup]],
     uint lane [[thread_index_in_simdgroup]]) {
   MOE_THREADGROUP_VARIABLE atomic_int counters[(kSortSimds + 2) * Threads];
-  MOE_THREADGROUP_VARIABLE int totals[2 * (Threads + kSortSimds)];
+  MOE_THREADGROUP_VARIABLE ExpertRows layout[Threads];
+  MOE_THREADGROUP_VARIABLE int simd_totals[2 * kSortSimds];
   const SortParams p = params;
-  const TableOf<int> table{row_to_token, row_to_slot, slot_to_row, offsets, counts, block_experts};
-  sort_chunk(Slots{ids, source_ids, expert_map, p.slots}, chunk_counts, table, p, counters, totals,
-             group.x, simd, lane);
+  const RoutingTable table{
+      row_to_token, row_to_slot, slot_to_row, offsets, counts, block_experts, p};
+  sort_chunk(Slots{ids, source_ids, expert_map, p.slots}, chunk_counts, table, counters, layout,
+             simd_totals, group.x, simd, lane);
 }
 
 template <int Threads>
 [[kernel]] void sort_for_tiles(
     const device uchar* unread_x [[buffer(0)]], const device uint* ids [[buffer(1)]],
     const device uint* source_ids [[buffer(2)]], const device uint* expert_map [[buffer(3)]],
-    const device int* chunk_counts [[buffer(4)]], device int* table [[buffer(5)]],
+    const device int* chunk_counts [[buffer(4)]], device RowTile* tiles [[buffer(5)]],
     const constant SortParams& params [[buffer(6)]], uint3 group [[threadgroup_position_in_grid]],
     uint simd [[simdgroup_index_in_threadgroup]], uint lane [[thread_index_in_simdgroup]]) {
   MOE_THREADGROUP_VARIABLE atomic_int counters[(kSortSimds + 2) * Threads];
-  MOE_THREADGROUP_VARIABLE int totals[2 * (Threads + kSortSimds)];
+  MOE_THREADGROUP_VARIABLE ExpertRows layout[Threads];
+  MOE_THREADGROUP_VARIABLE int simd_totals[2 * kSortSimds];
   const SortParams p = params;
-  sort_chunk(Slots{ids, source_ids, expert_map, p.slots}, chunk_counts, p.sizes().parts_of(table),
-             p, counters, totals, group.x, simd, lane);
+  const TileTable table{tiles, reinterpret_cast<device int*>(tiles + p.rows / p.block), p};
+  sort_chunk(Slots{ids, source_ids, expert_map, p.slots}, chunk_counts, table, counters, layout,
+             simd_totals, group.x, simd, lane);
 }
 
 }  // namespace moe

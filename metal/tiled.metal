@@ -6,23 +6,19 @@
 namespace moe {
 
 template <typename P, typename Engine>
-[[kernel]] void tiled(MOE_PRODUCT_OPERANDS(typename P::X), const device int* table [[buffer(14)]],
-                      const device uchar* weights [[buffer(15)]],
-                      device typename P::Out* out [[buffer(16)]],
-                      const constant TiledParams& params [[buffer(17)]],
-                      uint3 group [[threadgroup_position_in_grid]],
-                      uint simd [[simdgroup_index_in_threadgroup]],
-                      uint lane [[thread_index_in_simdgroup]]) {
+[[kernel]] void tiled(
+    MOE_PRODUCT_OPERANDS(typename P::X), const device RowTile* table [[buffer(14)]],
+    const device uchar* weights [[buffer(15)]], device typename P::Out* out [[buffer(16)]],
+    const constant TiledParams& params [[buffer(17)]], uint3 group [[threadgroup_position_in_grid]],
+    uint simd [[simdgroup_index_in_threadgroup]], uint lane [[thread_index_in_simdgroup]]) {
   constexpr int kRows = Engine::kRows;
   MOE_THREADGROUP_VARIABLE uint4 staged[Engine::kStagedVectors];
   MOE_THREADGROUP_VARIABLE int x_rows[kRows];
   MOE_THREADGROUP_VARIABLE int out_rows[kRows];
 
   const ProductParams p = params.product;
-  const int table_rows = params.run != 0 ? 0 : params.row_tiles * kRows;
-  const TableSizes sizes{table_rows, p.slots.count, p.slots.experts, kRows};
-  const Schedule schedule{Slots{ids, source_ids, expert_map, p.slots}, sizes.parts_of(table),
-                          params.row_tiles, params.run, params.band};
+  const Schedule schedule{Slots{ids, source_ids, expert_map, p.slots}, table, params.row_tiles,
+                          params.run, params.band};
   const Job<P> job{x, out, weights, schedule, MOE_PROJECTION(up, p), MOE_PROJECTION(gate, p), p};
   if constexpr (Engine::kTakesManyTiles) {
     Engine::run(job, int(simd), int(lane));

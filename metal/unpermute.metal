@@ -19,7 +19,7 @@ template <typename T, typename Out, int Width>
   const int column = place.rest * Width;
 
   // A batch of rows is in flight at once, and their weights are fetched while they are.
-  constexpr int kBatch = 16 / sizeof(T);
+  constexpr int kBatch = 4;
   float sums[Width] = {};
   for (int j = 0; j < p.slots_per_token; j += kBatch) {
     const int first = int(place.whole) * p.slots_per_token + j;

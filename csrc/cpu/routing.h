@@ -6,7 +6,14 @@
 
 namespace moe::cpu {
 
-using Table = TableOf<int>;
+struct Table {
+  int* row_to_token;
+  int* row_to_slot;
+  int* slot_to_row;
+  int* offsets;
+  int* counts;
+  int* block_experts;
+};
 
 void sort_slots(const SortParams& p, const Slots& slots, const Table& table);
 

@@ -66,7 +66,6 @@ Arrays unpermute_gradient(Builder& builder, const mx::array& rows, const mx::arr
 Problem problem_for(EngineKind engine, mx::Dtype type, bool lines_are_columns);
 
 // Sets the builder's plan, and sorts the slots if the plan says so.
-MaybeArray plan_and_sort(Builder& builder, const char* op, const SlotArrays& slots,
-                         Problem problem);
+MaybeArray plan_and_sort(Builder& builder, const SlotArrays& slots, Problem problem);
 
 }  // namespace moe

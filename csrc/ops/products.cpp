@@ -57,18 +57,14 @@ mx::array rounded_to_fp8(Builder& builder, const mx::array& rows) {
 
 }  // namespace
 
-MaybeArray plan_and_sort(Builder& builder, const char* op, const SlotArrays& slots,
-                         Problem problem) {
+MaybeArray plan_and_sort(Builder& builder, const SlotArrays& slots, Problem problem) {
   const SlotParams params = slots.params();
   problem.slots = params.count;
   problem.run = params.run();
   problem.experts = slots.layout.experts;
   builder.plan = builder.engine.plan ? *builder.engine.plan : choose_plan(problem);
   if (builder.plan.tile.loop == Loop::direct || !builder.plan.sorts) return std::nullopt;
-  const SortOptions options{.block = builder.plan.tile.rows};
-  checked_range(op, options.rows(problem.slots, problem.experts), 0, kMostRows,
-                "the count of rows");
-  return sort_for_tiles(builder, slots, options.block);
+  return sort_for_tiles(builder, slots, builder.plan.tile.rows);
 }
 
 Problem problem_for(EngineKind engine, mx::Dtype type, bool lines_are_columns) {
@@ -139,7 +135,7 @@ Arrays gather_qmm(Builder& builder, const mx::array& x, const Weights& weights,
   problem.inner = inner;
   problem.lines = columns;
   problem.slots_per_token = slots.params().ids_per_source;
-  const auto table = plan_and_sort(builder, op, slots, problem);
+  const auto table = plan_and_sort(builder, slots, problem);
   const mx::array y = multiply(builder, slots, table, matrix, nullptr, std::nullopt,
                                {.lines_are_columns = transpose, .out_type = type});
   return {y.shape(-1) == columns ? y : mx::split(y, mx::Shape{columns}, -1, s)[0]};
@@ -217,7 +213,7 @@ Arrays expert_mlp(Builder& builder, const mx::array& x, const mx::array& ids,
   problem.inner = std::min(up.length, down.length);
   problem.lines = up.lines * (gate ? 2 : 1);
   problem.slots_per_token = ids.shape(-1);
-  const auto table = plan_and_sort(builder, op, slots, problem);
+  const auto table = plan_and_sort(builder, slots, problem);
 
   slots.x = multiply(
       builder, slots, table, up, gate ? &*gate : nullptr, std::nullopt,

@@ -85,7 +85,7 @@ Arrays scaled_mm(Builder& builder, const mx::array& a, const MaybeArray& a_scale
   Problem problem = problem_for(builder.engine.kind, slots.x->dtype(), true);
   problem.inner = inner;
   problem.lines = matrix.lines;
-  const auto table = plan_and_sort(builder, op, slots, problem);
+  const auto table = plan_and_sort(builder, slots, problem);
   return {multiply(builder, slots, table, matrix, nullptr, row_scales, {.out_type = type})};
 }
 

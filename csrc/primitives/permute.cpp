@@ -42,8 +42,8 @@ struct Permute {
 
   Dispatch dispatch(const Operands& in, const std::vector<mx::array>&) const {
     const PermuteParams p = params(in);
-    const int64_t words = p.rows * ceil_div(p.row_bytes / word_bytes, p.span) * p.span;
-    return {p, ceil_div(words, kWordsPerThread * kRowThreads), kRowThreads};
+    const int64_t across = ceil_div(p.row_bytes / word_bytes, p.span) * p.span;
+    return {p, ceil_div(ceil_div(p.rows, kWordsPerThread) * across, kRowThreads), kRowThreads};
   }
 
   std::function<void()> cpu_task(const Operands& in, std::vector<mx::array>& out,

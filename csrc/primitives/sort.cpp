@@ -2,6 +2,7 @@
 
 #include "csrc/choose/choose.h"
 #include "csrc/cpu/routing.h"
+#include "metal/portable/tiles.h"
 
 namespace moe {
 namespace {
@@ -84,9 +85,10 @@ struct SortForTiles : SortBase {
 
   // Two axes, since the table can be longer than one may be.
   std::vector<mx::Shape> shapes(const Operands& in) const {
-    const int64_t total = params(in).sizes().total();
-    const int parts = int(ceil_div(total, INT_MAX));
-    return {{parts, int(ceil_div(total, parts))}};
+    const SortParams p = params(in);
+    const int64_t words = p.rows / p.block * (sizeof(RowTile) / sizeof(int)) + p.slots.count;
+    const int parts = int(words / INT_MAX + 1);
+    return {{parts, int(ceil_div(words, parts))}};
   }
 
   Shader shader(const Operands&, const Engine&) const {

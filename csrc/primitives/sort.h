@@ -36,11 +36,11 @@ struct SortOptions {
   bool operator==(const SortOptions&) const = default;
 };
 
-// The parts of a TableOf, in order. Each sort is one launch, or two if the plan counts first.
+// The six arrays of the routing ops. Each sort is one launch, or two if the plan counts first.
 std::vector<mx::array> sort_slots(Builder& builder, const SlotArrays& slots,
                                   const SortOptions& options);
 
-// The same as a single array, with each expert's rows padded to whole tiles.
+// The products' table, which is a single array since each costs the host an allocation.
 mx::array sort_for_tiles(Builder& builder, const SlotArrays& slots, int tile_rows);
 
 }  // namespace moe

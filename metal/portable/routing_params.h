@@ -3,7 +3,6 @@
 
 #include "metal/portable/minifloat.h"
 #include "metal/portable/slots.h"
-#include "metal/portable/table.h"
 
 namespace moe {
 
@@ -21,10 +20,6 @@ struct SortParams {
   int chunk;     // Slots per threadgroup: a multiple of kSortThreads.
   int chunks;
   int counted;  // Whether a first launch has counted each chunk's slots.
-
-  MOE_FUNC TableSizes sizes() const MOE_THREAD {
-    return TableSizes{rows, slots.count, slots.experts, block};
-  }
 };
 
 MOE_CONSTANT int kRowThreads = 128;

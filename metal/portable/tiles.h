@@ -20,6 +20,15 @@ struct MatvecParams {
   int k_ways;
 };
 
+// The `index`-th tile of an expert's rows. The products' table is one of these for each tile, and
+// then the slot of each row.
+struct alignas(16) RowTile {
+  int expert;  // -1 for a tile that this routing leaves empty.
+  int first_row;
+  int rows;  // Of the expert, as is `first_row`.
+  int index;
+};
+
 struct TiledParams {
   ProductParams product;
   int row_tiles;

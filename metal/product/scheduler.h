@@ -2,7 +2,6 @@
 #pragma once
 
 #include "metal/common.h"
-#include "metal/portable/table.h"
 #include "metal/portable/tiles.h"
 
 namespace moe {
@@ -14,50 +13,43 @@ struct TilePlace {
   int first_column;
 };
 
-// The sort pads each expert's rows to whole tiles, so a tile has one expert and needs no search.
-// With no sort, rows are slots, and each run of slots that share an id has tiles of its own.
+// The sort gives each tile one expert, so there is no search. With no sort, rows are slots, and
+// each run of slots that share an id has tiles of its own.
 struct Schedule {
   Slots slots;
-  TableOf<const int> table;
+  const device RowTile* table;
   int row_tiles;
   int run;
   int band;
 
-  MOE_FUNC int slot(int row) const thread { return run != 0 ? row : table.row_to_slot[row]; }
+  MOE_FUNC int slot(int row) const thread {
+    return run != 0 ? row : reinterpret_cast<const device int*>(table + row_tiles)[row];
+  }
 
   template <int Columns>
   MOE_FUNC long positions(int columns) const thread {
     return long(ceil_div(row_tiles, band) * band) * ceil_div(columns, Columns);
   }
 
+  template <int Rows>
+  MOE_FUNC RowTile row_tile(int position) const thread {
+    if (run == 0) return table[position];
+    const int first = position / ceil_div(run, Rows) * run;
+    return RowTile{slots.expert(first), first, run, position % ceil_div(run, Rows)};
+  }
+
   // An expert's tiles share its rows as evenly as multiples of `RowStep` allow.
   template <int Rows, int RowStep, int Columns>
   MOE_FUNC TilePlace place(long position, int columns) const thread {
     const Quotient in_band = divided(position, band * ceil_div(columns, Columns));
-    const long row_tile = in_band.whole * band + in_band.rest % band;
-    const TilePlace empty{-1, 0, 0, 0};
-    if (row_tile >= row_tiles) return empty;
+    const long down = in_band.whole * band + in_band.rest % band;
+    const RowTile own = down < row_tiles ? row_tile<Rows>(int(down)) : RowTile{-1, 0, 0, 0};
+    if (own.expert < 0) return TilePlace{-1, 0, 0, 0};
 
-    int expert, first_row, first_tile, count;
-    if (run != 0) {
-      const int index = int(row_tile) / ceil_div(run, Rows);
-      first_row = index * run;
-      first_tile = index * ceil_div(run, Rows);
-      count = run;
-      expert = slots.expert(first_row);
-      if (expert < 0) return empty;
-    } else {
-      expert = table.block_experts[row_tile];
-      if (expert < 0) return empty;
-      first_row = table.offsets[expert];
-      first_tile = first_row / Rows;
-      count = table.counts[expert];
-    }
     const int height =
-        RowStep == Rows ? Rows : ceil_div(count, ceil_div(count, Rows) * RowStep) * RowStep;
-    const int before = (int(row_tile) - first_tile) * height;
-    const int remaining = count - before;
-    return TilePlace{expert, first_row + before, min(remaining, height),
+        RowStep == Rows ? Rows : ceil_div(own.rows, ceil_div(own.rows, Rows) * RowStep) * RowStep;
+    const int remaining = own.rows - own.index * height;
+    return TilePlace{own.expert, own.first_row + own.index * height, min(remaining, height),
                      in_band.rest / band * Columns};
   }
 };
