@@ -8,6 +8,7 @@ namespace moe::hopper {
 MOE_FUNC uint shared_address(const void* at) { return __cvta_generic_to_shared(at); }
 
 // Fills `Bytes` bytes of shared memory: `present` of them from `from`, and the rest with zeros.
+// Only 16-byte copies bypass the L1 cache, whose few lines limit how many others are in flight.
 // The compiler would turn an `if` in place of `wanted` into a branch.
 template <int Bytes>
 MOE_FUNC void copy_async(uint to, const void* from, uint present, bool wanted = true) {
@@ -23,7 +24,7 @@ MOE_FUNC void copy_async(uint to, const void* from, uint present, bool wanted = 
 #undef MOE_COPY
 }
 
-// `base` + `count` * `stride` in one instruction, where the compiler would take several.
+// `base` + `count` * `stride`, which the compiler would work out ahead and hold in registers.
 template <typename T>
 MOE_FUNC T* strided(T* base, uint count, uint stride) {
   size_t result;
@@ -151,10 +152,6 @@ MOE_FUNC unsigned long swizzled_rows(uint address) {
 #define MOE_SUMS_160 MOE_SUMS_144, MOE_SUMS_AT(72), MOE_SUMS_AT(76)
 #define MOE_SUMS_176 MOE_SUMS_160, MOE_SUMS_AT(80), MOE_SUMS_AT(84)
 #define MOE_SUMS_192 MOE_SUMS_176, MOE_SUMS_AT(88), MOE_SUMS_AT(92)
-#define MOE_SUMS_208 MOE_SUMS_192, MOE_SUMS_AT(96), MOE_SUMS_AT(100)
-#define MOE_SUMS_224 MOE_SUMS_208, MOE_SUMS_AT(104), MOE_SUMS_AT(108)
-#define MOE_SUMS_240 MOE_SUMS_224, MOE_SUMS_AT(112), MOE_SUMS_AT(116)
-#define MOE_SUMS_256 MOE_SUMS_240, MOE_SUMS_AT(120), MOE_SUMS_AT(124)
 #define MOE_LIST_8 "%0,%1,%2,%3"
 #define MOE_LIST_16 MOE_LIST_8 ",%4,%5,%6,%7"
 #define MOE_LIST_32 MOE_LIST_16 ",%8,%9,%10,%11,%12,%13,%14,%15"
@@ -168,10 +165,6 @@ MOE_FUNC unsigned long swizzled_rows(uint address) {
 #define MOE_LIST_160 MOE_LIST_144 ",%72,%73,%74,%75,%76,%77,%78,%79"
 #define MOE_LIST_176 MOE_LIST_160 ",%80,%81,%82,%83,%84,%85,%86,%87"
 #define MOE_LIST_192 MOE_LIST_176 ",%88,%89,%90,%91,%92,%93,%94,%95"
-#define MOE_LIST_208 MOE_LIST_192 ",%96,%97,%98,%99,%100,%101,%102,%103"
-#define MOE_LIST_224 MOE_LIST_208 ",%104,%105,%106,%107,%108,%109,%110,%111"
-#define MOE_LIST_240 MOE_LIST_224 ",%112,%113,%114,%115,%116,%117,%118,%119"
-#define MOE_LIST_256 MOE_LIST_240 ",%120,%121,%122,%123,%124,%125,%126,%127"
 #define MOE_WGMMA_OF(type, rows, operands)                                                 \
   asm volatile("wgmma.mma_async.sync.aligned.m64n" #rows "k16.f32." type "." type          \
                " {" MOE_LIST_##rows "}, " operands ", 1, 1, 1, 0;"                         \
@@ -185,7 +178,7 @@ MOE_FUNC unsigned long swizzled_rows(uint address) {
 // Adds the product of 64 weight lines, in a warpgroup's registers, and `Rows` rows of x, 16 deep.
 template <typename X, int Rows>
 MOE_FUNC void multiply(float (&sums)[Rows / 2], const uint (&weights)[4], unsigned long x) {
-  static_assert(Rows == 8 || (Rows <= 256 && Rows % 16 == 0));
+  static_assert(Rows == 8 || (Rows <= 192 && Rows % 16 == 0));
   MOE_WGMMA(8, "{%4,%5,%6,%7}, %8");
   MOE_WGMMA(16, "{%8,%9,%10,%11}, %12");
   MOE_WGMMA(32, "{%16,%17,%18,%19}, %20");
@@ -199,10 +192,6 @@ MOE_FUNC void multiply(float (&sums)[Rows / 2], const uint (&weights)[4], unsign
   MOE_WGMMA(160, "{%80,%81,%82,%83}, %84");
   MOE_WGMMA(176, "{%88,%89,%90,%91}, %92");
   MOE_WGMMA(192, "{%96,%97,%98,%99}, %100");
-  MOE_WGMMA(208, "{%104,%105,%106,%107}, %108");
-  MOE_WGMMA(224, "{%112,%113,%114,%115}, %116");
-  MOE_WGMMA(240, "{%120,%121,%122,%123}, %124");
-  MOE_WGMMA(256, "{%128,%129,%130,%131}, %132");
 }
 
 }  // namespace moe::hopper

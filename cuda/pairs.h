@@ -80,7 +80,9 @@ struct PairDecoder {
       return Math::times(lifted, Math::high_twice(scale.x));
     } else if constexpr (F::kKind == Code::e4m3) {
       uint halves;
-      asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(ushort(__byte_perm(codes, 0, 0x20))));
+      const ushort two =
+          __byte_perm(words[2 * eighth], words[2 * eighth + 1], 0x10 + quarter * 0x22);
+      asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(two));
       const float factor = float_from_bits(scale.x);
       return Math::of(unpacked<half>(&halves, 0) * factor, unpacked<half>(&halves, 1) * factor);
     } else {

@@ -15,15 +15,26 @@ MOE_FUNC constexpr int power_of_two_from(int count) {
 // matrix are not read, since whatever is in their place only reaches sums that are never stored.
 template <typename F, int Step>
 struct Side {
-  using Format = F;
-  static constexpr int kStep = Step;
-
   Matrix<F> matrix;
   int first;
 
   MOE_FUNC Line<F> line(int index) const { return matrix.line(first + index * Step); }
   MOE_FUNC int lines_left() const { return (matrix.lines - first + Step - 1) / Step; }
 };
+
+template <typename P>
+MOE_FUNC auto first_side(const Tile<P>& tile) {
+  if constexpr (P::kGated) {
+    return Side<typename P::Gate, 1>{tile.gate, tile.first_column};
+  } else {
+    return Side<typename P::Up, 2>{tile.up, tile.first_column};
+  }
+}
+
+template <typename P>
+MOE_FUNC auto second_side(const Tile<P>& tile) {
+  return Side<typename P::Up, 2 / P::kSides>{tile.up, tile.first_column + !P::kGated};
+}
 
 // The codes of one side, for one step.
 template <typename S, typename F, int Depth>

@@ -3,8 +3,8 @@
 // eight rows of x. Threadgroups stay, so that one tile's copies overlap the last one's products.
 #pragma once
 
+#include "cuda/feed.h"
 #include "cuda/reader.h"
-#include "cuda/ring.h"
 
 namespace moe {
 
@@ -63,7 +63,7 @@ struct WgmmaEngine {
     constexpr int kSimds = kMultipliers / kSimdSize;
     if (simd >= kSimds) {
       if constexpr (kTradesRegisters) hopper::give_registers<kCopierRegisters>();
-      ring.feed(job, groups, threadIdx.x - kMultipliers);
+      feed(ring, job, groups, threadIdx.x - kMultipliers);
     } else {
       if constexpr (kTradesRegisters) hopper::take_registers<kMultiplierRegisters>();
       job.zero_dropped_slots(blockIdx.x * kSimds + simd, groups * kSimds, lane);
@@ -76,8 +76,8 @@ struct WgmmaEngine {
     }
   }
 
-  // A shorter product takes less time. Only an expert with a single tile can have one under half
-  // the height, so a tall tile has few of those sizes.
+  // A shorter product takes less time. Each height takes time to compile, and an expert's rows are
+  // shared evenly, so a tall tile has few heights in its lower half.
   template <int Count, typename P, typename Stages>
   MOE_FUNC static void run_shortest(const Job<P>& job, TilePlace place, Stages& ring) {
     if constexpr (Rows > 96 && Count <= Rows / 2 && Count % 48 != 0) {
@@ -97,10 +97,8 @@ struct WgmmaEngine {
     constexpr int kDepth = Stages::kDepth;
     const uint index = hopper::thread_index() / 4 % (Lines / 2);
     const uint way = Ways == 1 ? 0 : __shfl_sync(~0u, threadIdx.x / (2 * Lines), 0);
-    LineReader<WgmmaEngine, typename P::Gate, kDepth, Stages::kSpan> first(Stages::first_side(tile),
-                                                                           index);
-    LineReader<WgmmaEngine, typename P::Up, kDepth, Stages::kSpan> second(Stages::second_side(tile),
-                                                                          index);
+    LineReader<WgmmaEngine, typename P::Gate, kDepth, Stages::kSpan> first(first_side(tile), index);
+    LineReader<WgmmaEngine, typename P::Up, kDepth, Stages::kSpan> second(second_side(tile), index);
 
     hopper::pin(sums);
     uint decoded[2][2][4];
@@ -108,7 +106,7 @@ struct WgmmaEngine {
 #pragma unroll 1
     for (int first_k = 0; first_k < tile.inner; first_k += kDepth) {
       ring.await_filled();
-      ring.begins_span(first_k);
+      ring.enter_step(first_k);
       if (uint(first_k) / kDepth % Ways != way) {
         ring.release();
         continue;
@@ -179,8 +177,7 @@ struct WgmmaEngine {
       factors[row / kSimdSize] = slot < 0 ? 1.0f : tile.row_factor(slot);
     }
     const int last = tile.columns - 1;
-    const Finish first =
-        Ring<WgmmaEngine, P, 64>::first_side(tile).matrix.finish(min(column, last));
+    const Finish first = first_side(tile).matrix.finish(min(column, last));
     const Finish second = tile.up.finish(min(column + !P::kGated, last));
 
     Out* const out = hopper::kept(tile.out + column);

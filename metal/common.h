@@ -1,6 +1,7 @@
 // The vocabulary that every shader shares: its place in the grid, and wide loads and stores.
 #pragma once
 
+#include "metal/portable/grid.h"
 #include "metal/portable/minifloat.h"
 
 #if defined(__METAL_VERSION__)
@@ -21,9 +22,6 @@ using namespace metal;
 namespace moe {
 
 MOE_CONSTANT int kSimdSize = 32;
-
-// Launchers fold a long run of threadgroups into rows of this many. The last row may overshoot.
-MOE_CONSTANT int kGridWidth = 1 << 20;
 
 MOE_FUNC long flat_position(uint3 group) { return long(group.y) * kGridWidth + long(group.x); }
 

@@ -25,6 +25,7 @@ template <typename P, typename Engine>
   } else {
     constexpr int kSimds = Engine::kThreads / kSimdSize;
     const long position = flat_position(group);
+    // The cap keeps the slots' numbers within an int.
     const int sweepers = min(params.row_tiles, 4096);
     if (position < sweepers) {
       job.zero_dropped_slots(int(position) * kSimds + int(simd), sweepers * kSimds, int(lane));

@@ -1,4 +1,5 @@
 #include <algorithm>
+#include <cmath>
 #include <limits>
 
 #include "csrc/choose/choose.h"
@@ -25,11 +26,8 @@ std::vector<Rung> ladder(const Problem& problem) {
 
   if (problem.engine == EngineKind::cuda && problem.has_wgmma && problem.lines_are_columns &&
       !problem.is_float32) {
-    // Tiles too few to fill the GPU are each shared by several warpgroups.
-    const int64_t experts = std::min<int64_t>(problem.slots, problem.experts);
-    const bool are_few = experts * problem.lines <= 64 * kHopperMultiprocessors;
     return {{problem.slots <= 64 ? 0.3 : 0.1, kDirect},
-            {are_few ? 16.0 : 0.0, {Loop::wgmma, 16, 64, 256, 1, 128, 4}},
+            {0, {Loop::wgmma, 16, 64, 256, 1, 128, 4}},
             {10, {Loop::wgmma, 16, 128, 256, 2, 64, 1}},
             {20, {Loop::wgmma, 32, 256, 256, 1, 128, 1}},
             {80, {Loop::wgmma, 96, 256, 128, 1, 128, 1}},
@@ -49,6 +47,15 @@ std::vector<Rung> ladder(const Problem& problem) {
   return rungs;
 }
 
+// Hopper's tiles are large. One that leaves half the GPU idle gives way to the rung below.
+bool starves(const Tile& tile, const Problem& problem, double rows_per_expert) {
+  if (tile.loop != Loop::wgmma || tile.ways > 1) return false;
+  const double row_tiles =
+      problem.slots / std::max(rows_per_expert, 1.0) * std::ceil(rows_per_expert / tile.rows);
+  return 2 * row_tiles * problem.lines <
+         double(tile.lines) * tile.resident * kHopperMultiprocessors;
+}
+
 }  // namespace
 
 Plan choose_plan(const Problem& problem) {
@@ -60,12 +67,12 @@ Plan choose_plan(const Problem& problem) {
   if (is_one_token && problem.run == 1) return {};
   const double rows_per_expert =
       is_one_token ? problem.run : double(problem.slots) / problem.experts;
-  for (const Rung& rung : ladder(problem)) {
-    if (rows_per_expert > rung.up_to) continue;
-    const bool sorts = rung.tile.loop != Loop::direct && !is_one_token;
-    return {rung.tile, sorts && choose_counts_first(problem.slots), sorts};
-  }
-  return {};
+  const std::vector<Rung> rungs = ladder(problem);
+  auto rung = rungs.begin();
+  while (rows_per_expert > rung->up_to) rung++;
+  while (starves(rung->tile, problem, rows_per_expert)) rung--;
+  const bool sorts = rung->tile.loop != Loop::direct && !is_one_token;
+  return {rung->tile, sorts && choose_counts_first(problem.slots), sorts};
 }
 
 std::vector<Tile> candidate_tiles(const Problem& problem) {

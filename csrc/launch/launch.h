@@ -6,6 +6,7 @@
 #include <vector>
 
 #include "csrc/launch/kernel.h"
+#include "metal/portable/grid.h"
 #include "mlx/array.h"
 #include "mlx/stream.h"
 
@@ -31,8 +32,8 @@ struct Dispatch {
 
   // Folded into rows, as flat_position in the shaders expects.
   std::array<int, 2> grid() const {
-    constexpr int64_t kWidth = 1 << 20;
-    return {int(std::min(groups, kWidth)), int((groups + kWidth - 1) / kWidth)};
+    return {int(std::min<int64_t>(groups, kGridWidth)),
+            int((groups + kGridWidth - 1) / kGridWidth)};
   }
 
   std::array<char, kMostParamBytes> params{};
