@@ -20,6 +20,7 @@ FORMATS = [
     *(("mxfp4", 4, 32), ("mxfp8", 8, 32), ("nvfp4", 4, 16)),
 ]
 RAGGED = [
+    (replace(MODELS["gpt-oss-20b"], width=2816, hidden=2816), MODELS["gpt-oss-20b"]),
     (replace(MODELS["gpt-oss-20b"], width=3072, hidden=3072), MODELS["gpt-oss-20b"]),
     (replace(MODELS["gemma-4-26b"], hidden=768), MODELS["gemma-4-26b"]),
 ]

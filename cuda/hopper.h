@@ -132,6 +132,17 @@ MOE_FUNC void meet() {
   asm volatile("bar.sync 1, %0;" ::"n"(Threads) : "memory");
 }
 
+// Barriers 0 and 1 are taken.
+MOE_FUNC bool any_in_warpgroup(bool condition) {
+  uint any;
+  asm volatile(
+      "{ .reg .pred p; setp.ne.u32 p, %1, 0; bar.red.or.pred p, %2, 128, p; selp.u32 %0, 1, 0, p; }"
+      : "=r"(any)
+      : "r"(uint(condition)), "r"(2 + threadIdx.x / 128));
+  // The vote shows the compiler that all lanes agree.
+  return __any_sync(~0u, any);
+}
+
 // Describes rows of 128 bytes whose 16-byte pieces are swizzled, in groups of eight rows.
 MOE_FUNC unsigned long swizzled_rows(uint address) {
   return (address >> 4) | (1ul << 16) | (64ul << 32) | (1ul << 62);

@@ -6,34 +6,47 @@
 
 namespace moe {
 
-template <typename S, typename F, int Depth, int Span>
+// Decoding e2m1 ends in two multiplications, by 2^126 and by the scale. A power of two under 2 can
+// be lifted by the first, which leaves one.
+template <typename X, typename F>
+constexpr bool kCanLift =
+    is_same_v<X, bfloat> && F::kKind == Code::e2m1 && is_same_v<typename F::Stored, E8M0>;
+
+// It reads `Slice` weights of a step that is `Depth` deep.
+template <typename S, typename F, int Depth, int Span, int Slice, bool Lifts>
 struct LineReader {
   using Codes = CodeStream<S, F, Depth>;
   using Scales = ScaleStream<S, F, Span>;
   using Decoder = PairDecoder<typename S::X, F>;
   using Stored = typename F::Stored;
-  static constexpr int kStepBytes = ceil_div(Depth, F::kGroup) * sizeof(Stored);
-  static constexpr int kWords = ceil_div(kStepBytes, 4);
-  static constexpr bool kIsAligned = sizeof(Stored) == 4 || (!S::kRagged && kStepBytes % 4 == 0);
+  static constexpr int kScaleBytes = ceil_div(Slice, F::kGroup) * sizeof(Stored);
+  static constexpr int kWords = ceil_div(kScaleBytes, 4);
+  static constexpr bool kIsAligned = sizeof(Stored) == 4 || (!S::kRagged && kScaleBytes % 4 == 0);
   // Widening a one-byte scale takes a while, so the four lanes share that work.
-  static constexpr bool kSharesScales = sizeof(Stored) == 1;
+  static constexpr bool kSharesScales = sizeof(Stored) == 1 && !Lifts;
 
-  uint index;
-  uint line_address;
+  const uchar* codes;
   uint scales[kWords];
   uint biases[kWords];
+  bool has_large_scale = false;
 
+  // For the slice from `k` on, in line `index` of the side.
   template <int Step>
-  MOE_FUNC LineReader(Side<F, Step> side, uint index)
-      : index(index), line_address(size_t(side.line(index).scales)) {}
-
-  MOE_FUNC void begin_step(const uchar* buffer, int first_k) {
-    const uint span_k = uint(first_k) / Span * Span;
-    const uint at = Scales::skew(line_address, span_k) +
-                    (uint(first_k) / F::kGroup - span_k / F::kGroup) * sizeof(Stored);
+  MOE_FUNC LineReader(Side<F, Step> side, uint index, const uchar* stage, const uchar* buffer,
+                      uint k)
+      : codes(stage + index * Codes::kStride + (Slice == Depth ? 0 : k % Depth / 8 * F::kBits)) {
+    const uint span_k = k / Span * Span;
+    const uint at = Scales::skew(size_t(side.line(index).scales), span_k) +
+                    (k / F::kGroup - span_k / F::kGroup) * sizeof(Stored);
     load(buffer + index * Scales::kStride, at, scales);
     if (F::kHasBias) load(buffer + Scales::kBiasesAt + index * Scales::kStride, at, biases);
-    if constexpr (kSharesScales) {
+    if constexpr (Lifts) {
+      uint all = 0;
+      MOE_UNROLL
+      for (const uint word : scales) all |= word;
+      constexpr uint kTopBits = 0x80808080u >> 8 * (4 * kWords - kScaleBytes);
+      has_large_scale = (all & kTopBits) != 0 && int(index) < side.lines_left();
+    } else if constexpr (kSharesScales) {
       MOE_UNROLL
       for (uint& word : scales) {
         word = Decoder::prepare({word >> threadIdx.x % 4 * 8 & 0xFF}).x;
@@ -56,7 +69,11 @@ struct LineReader {
   }
 
   MOE_FUNC uint2 scale(int group) const {
-    if constexpr (kSharesScales) {
+    if constexpr (Lifts) {
+      const uint exponents = __byte_perm(scales[group / 4], 0, group % 4 < 2 ? 0x4140 : 0x4342);
+      const uint two = exponents * 128 + 126 * 128 * 0x10001u;
+      return {group % 2 == 0 ? Decoder::Math::low_twice(two) : Decoder::Math::high_twice(two)};
+    } else if constexpr (kSharesScales) {
       return {__shfl_sync(~0u, scales[group / 4], group % 4, 4)};
     } else {
       constexpr int kPerWord = 4 / sizeof(Stored);
@@ -69,16 +86,17 @@ struct LineReader {
     }
   }
 
-  // Decodes this lane's four pairs out of the step's 32 weights from `k` on.
-  MOE_FUNC void decode(const uchar* codes, int k, int side, uint (&weights)[2][4]) const {
+  // Decodes this lane's four pairs out of the slice's 32 weights from `k` on.
+  MOE_FUNC void decode(int k, int side, uint (&weights)[2][4]) const {
     uint words[F::kBits];
-    load_words<4 * F::kBits>(codes + index * Codes::kStride + k / 8 * F::kBits, words);
+    load_words<4 * F::kBits>(codes + k / 8 * F::kBits, words);
     uint2 own;
     MOE_UNROLL
     for (int eighth = 0; eighth < 4; eighth++) {
       if (8 * eighth % F::kGroup == 0) own = scale((k + 8 * eighth) / F::kGroup);
       weights[eighth / 2][eighth % 2 * 2 + side] =
-          Decoder::decode(words, eighth, threadIdx.x % 4, own);
+          Lifts ? Decoder::Math::times(Decoder::e2m1_bits(words, eighth, threadIdx.x % 4), own.x)
+                : Decoder::decode(words, eighth, threadIdx.x % 4, own);
     }
   }
 };

@@ -16,7 +16,7 @@ struct QuickMath {
   MOE_FUNC static float divide(float top, float bottom) { return __fdividef(top, bottom); }
 };
 
-// `Ways` warpgroups take turns along K on each 64 lines, and `Copiers` more threads feed them.
+// `Ways` warpgroups share each step of each 64 lines, and `Copiers` more threads feed them.
 // `LineAlignment` is the power of two, up to 16, that divides the bytes of every line. K is
 // `Ragged` if `MostDepth` does not divide it.
 template <typename XType, int Rows, int Lines, int MostDepth, int Copiers, int Ways, int Resident,
@@ -97,45 +97,65 @@ struct WgmmaEngine {
     constexpr int kDepth = Stages::kDepth;
     const uint index = hopper::thread_index() / 4 % (Lines / 2);
     const uint way = Ways == 1 ? 0 : __shfl_sync(~0u, threadIdx.x / (2 * Lines), 0);
-    LineReader<WgmmaEngine, typename P::Gate, kDepth, Stages::kSpan> first(first_side(tile), index);
-    LineReader<WgmmaEngine, typename P::Up, kDepth, Stages::kSpan> second(second_side(tile), index);
+    constexpr int kSlice = kDepth / Ways;
+    constexpr bool kLifts = kCanLift<X, typename P::Gate> && kCanLift<X, typename P::Up>;
 
     hopper::pin(sums);
-    uint decoded[2][2][4];
     __builtin_assume(tile.inner > 0);
 #pragma unroll 1
     for (int first_k = 0; first_k < tile.inner; first_k += kDepth) {
       ring.await_filled();
-      ring.enter_step(first_k);
-      if (uint(first_k) / kDepth % Ways != way) {
-        ring.release();
-        continue;
-      }
       hopper::publish_copies();
-      first.begin_step(ring.scales(), first_k);
-      second.begin_step(ring.scales() + Stages::FirstScales::kBytes, first_k);
-      const ulong x = hopper::swizzled_rows(hopper::shared_address(ring.x()));
-
-      // Two sets of registers: one is decoded while the matrix units read the other.
-      MOE_UNROLL
-      for (int k = 0; k < kDepth; k += 32) {
-        if (Ragged && k % 64 == 0 && k != 0 && first_k + k >= tile.inner) break;
-        auto& own = decoded[k / 32 % 2];
-        first.decode(ring.codes(), k, 0, own);
-        second.decode(ring.codes() + Stages::FirstCodes::kBytes, k, 1, own);
-        const ulong own_x = x + (k / 64 * Rows * 128 + k % 64 * 2) / 16;
-        hopper::pin(own);
-        hopper::begin_products();
-        hopper::multiply<X, Count>(sums, own[0], own_x);
-        hopper::multiply<X, Count>(sums, own[1], own_x + 2);
-        hopper::commit_products();
-        hopper::await_products<1>();
+      ring.enter_step(first_k);
+      // Odd cases get a short loop of their own, which keeps branches out of the usual one.
+      const int begin = first_k + way * kSlice;
+      const bool is_whole = !Ragged || begin + kSlice <= tile.inner;
+      if (!is_whole || !add_slice<Count, kSlice, kLifts>(tile, ring, index, begin, sums)) {
+#pragma unroll 1
+        for (int k = begin; k < min(begin + kSlice, tile.inner); k += 64) {
+          add_slice<Count, 64, false>(tile, ring, index, k, sums);
+        }
       }
-      // Other warpgroups keep the matrix units busy meanwhile.
-      hopper::await_products<0>();
       ring.release();
     }
     hopper::pin(sums);
+  }
+
+  // Returns false, and adds nothing, if it `Lifts` scales and one of them is too large for that.
+  template <int Count, int Slice, bool Lifts, typename P, typename Stages>
+  MOE_FUNC static bool add_slice(const Tile<P>& tile, const Stages& ring, uint index, uint first_k,
+                                 float (&sums)[Count / 2]) {
+    constexpr int kDepth = Stages::kDepth;
+    static_assert(Slice % 64 == 0, "whole blocks of x");
+    const LineReader<WgmmaEngine, typename P::Gate, kDepth, Stages::kSpan, Slice, Lifts> first(
+        first_side(tile), index, ring.codes(), ring.scales(), first_k);
+    const LineReader<WgmmaEngine, typename P::Up, kDepth, Stages::kSpan, Slice, Lifts> second(
+        second_side(tile), index, ring.codes() + Stages::FirstCodes::kBytes,
+        ring.scales() + Stages::FirstScales::kBytes, first_k);
+    if (Lifts && hopper::any_in_warpgroup(first.has_large_scale || second.has_large_scale))
+      return false;
+    const uint first_block = Slice == kDepth ? 0 : first_k % kDepth / 64;
+    const ulong x =
+        hopper::swizzled_rows(hopper::shared_address(ring.x()) + first_block * Rows * 128);
+
+    // Two sets of registers: one is decoded while the matrix units read the other.
+    uint decoded[2][2][4];
+    MOE_UNROLL
+    for (int k = 0; k < Slice; k += 32) {
+      auto& own = decoded[k / 32 % 2];
+      first.decode(k, 0, own);
+      second.decode(k, 1, own);
+      const ulong own_x = x + (k / 64 * Rows * 128 + k % 64 * 2) / 16;
+      hopper::pin(own);
+      hopper::begin_products();
+      hopper::multiply<X, Count>(sums, own[0], own_x);
+      hopper::multiply<X, Count>(sums, own[1], own_x + 2);
+      hopper::commit_products();
+      hopper::await_products<1>();
+    }
+    // Other warpgroups keep the matrix units busy meanwhile.
+    hopper::await_products<0>();
+    return true;
   }
 
   // Adds the other ways' sums to the first's, in order. True for the threads that then hold them.

@@ -15,7 +15,7 @@ struct Problem {
   int run;  // Consecutive slots that share an expert whatever the ids.
   int experts;
   int slots_per_token;  // A token's slots have different experts, so one token shares no weights.
-  int inner;            // The shortest K of the op's products.
+  int64_t weights;      // Of one expert, in all the op's products.
   int lines;            // Weight lines per expert, in the op's first product.
   bool is_float32;
   bool lines_are_columns;

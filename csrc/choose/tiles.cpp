@@ -26,11 +26,14 @@ std::vector<Rung> ladder(const Problem& problem) {
 
   if (problem.engine == EngineKind::cuda && problem.has_wgmma && problem.lines_are_columns &&
       !problem.is_float32) {
-    return {{problem.slots <= 64 ? 0.3 : 0.1, kDirect},
-            {0, {Loop::wgmma, 16, 64, 256, 1, 128, 4}},
+    // The direct kernel reads an expert again for each of its rows, and tiles take more launches.
+    const double repeats = problem.slots * double(problem.slots - problem.slots_per_token) /
+                           (2.0 * std::max(problem.experts, 1));
+    return {{repeats * problem.weights < 5e7 ? 1.0 : 0.0, kDirect},
+            {0, {Loop::wgmma, 16, 64, 512, 1, 128, 4}},
             {10, {Loop::wgmma, 16, 128, 256, 2, 64, 1}},
-            {20, {Loop::wgmma, 32, 256, 256, 1, 128, 1}},
-            {80, {Loop::wgmma, 96, 256, 128, 1, 128, 1}},
+            {25, {Loop::wgmma, 32, 256, 256, 1, 128, 1}},
+            {92, {Loop::wgmma, 96, 256, 128, 1, 128, 1}},
             {kAny, {Loop::wgmma, 192, 192, 128, 1, 128, 1}}};
   }
 

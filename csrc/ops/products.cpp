@@ -132,7 +132,7 @@ Arrays gather_qmm(Builder& builder, const mx::array& x, const Weights& weights,
           needs_sources ? broadcast_ids(lhs_indices, x_batch, shape, builder) : std::nullopt,
       .layout = {matrix.experts, source_axes}};
   Problem problem = problem_for(builder.engine.kind, type, transpose);
-  problem.inner = inner;
+  problem.weights = int64_t(inner) * columns;
   problem.lines = columns;
   problem.slots_per_token = slots.params().ids_per_source;
   const auto table = plan_and_sort(builder, slots, problem);
@@ -210,8 +210,8 @@ Arrays expert_mlp(Builder& builder, const mx::array& x, const mx::array& ids,
                    .layout = {up.experts, 1}};
   make_input(*slots.x);
   Problem problem = problem_for(builder.engine.kind, x.dtype(), true);
-  problem.inner = std::min(up.length, down.length);
   problem.lines = up.lines * (gate ? 2 : 1);
+  problem.weights = int64_t(problem.lines) * up.length + int64_t(down.lines) * down.length;
   problem.slots_per_token = ids.shape(-1);
   const auto table = plan_and_sort(builder, slots, problem);
 

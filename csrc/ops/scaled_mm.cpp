@@ -83,7 +83,7 @@ Arrays scaled_mm(Builder& builder, const mx::array& a, const MaybeArray& a_scale
                          .ids = ids ? MaybeArray(readable_ids(*ids, builder)) : std::nullopt,
                          .layout = {matrix.experts, 1}};
   Problem problem = problem_for(builder.engine.kind, slots.x->dtype(), true);
-  problem.inner = inner;
+  problem.weights = int64_t(matrix.lines) * inner;
   problem.lines = matrix.lines;
   const auto table = plan_and_sort(builder, slots, problem);
   return {multiply(builder, slots, table, matrix, nullptr, row_scales, {.out_type = type})};

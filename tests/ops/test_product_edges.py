@@ -79,3 +79,15 @@ def test_any_count_of_experts(engine, rng, experts):
     check_product(
         engine, normal(rng, 600, 1, 64), problems.weights(rng, (experts, 8, 64)), None, ids
     )
+
+
+@pytest.mark.parametrize("length", [512, 608])
+def test_mxfp4_scales_of_every_size(engine, tile, rng, length):
+    """Hopper's loop has a shortcut for steps whose scales are all under 2."""
+    made = problems.weights(rng, (1, 200, length), MXFP4)
+    exponents = rng.integers(120, 128, (1, 200, length // 32))
+    exponents[0, :60] -= np.arange(0, 120, 2)[:, None] * 5 // 6
+    exponents[0, 130:, 9] = np.arange(128, 198)
+    made.scales = evaluated(exponents.astype(np.uint8))
+    with tile():
+        check_product(engine, normal(rng, 3, 1, length), made, None, mx.zeros(3, mx.int32))
