@@ -47,7 +47,7 @@ struct Barrier {
     asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(shared_address(this)), "r"(arrivals)
                  : "memory");
   }
-  MOE_FUNC void arrive_if(bool wanted) {
+  MOE_FUNC void arrive(bool wanted = true) {
     asm volatile(
         "{ .reg .pred p; setp.ne.u32 p, %1, 0; @p mbarrier.arrive.shared.b64 _, [%0]; }" ::"r"(
             shared_address(this)),

@@ -57,7 +57,7 @@ struct Ring {
   MOE_FUNC static void open() {
     for (uint stage = threadIdx.x; stage < kStages; stage += blockDim.x) {
       signals_of(stage).filled.expect(S::kCopiers + 1);
-      signals_of(stage).emptied.expect(S::kMultipliers / kSimdSize);
+      signals_of(stage).emptied.expect(S::kMultipliers);
     }
     __syncthreads();
   }
@@ -78,8 +78,7 @@ struct Ring {
   MOE_FUNC void await_filled() const { signals().filled.await(lap); }
 
   MOE_FUNC void release() {
-    __syncwarp();
-    signals().emptied.arrive_if(threadIdx.x % kSimdSize == 0);
+    signals().emptied.arrive();
     advance();
   }
 
@@ -94,7 +93,7 @@ struct Ring {
   MOE_FUNC void hand_over(TilePlace place, uint copier) {
     signals().filled.arrive_after_copies();
     if (copier == 0) signals().place = place;
-    signals().filled.arrive_if(copier == 0);
+    signals().filled.arrive(copier == 0);
     advance();
   }
 };
