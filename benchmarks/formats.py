@@ -3,14 +3,14 @@
 import argparse
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from functools import partial
 
 import mlx.core as mx
 from report import Row, check, check_last_token, microseconds, ratio
 
 import mlx_moe
-from mlx_moe._bench.layers import MODELS, Layer, Model, Workload
-from mlx_moe._bench.timing import seconds_per_call
+from mlx_moe import ExpertWeights
+from mlx_moe._bench.layers import MODELS, Layer, Model, Workload, random_weights
+from mlx_moe._bench.timing import Chain, seconds_per_call
 
 TOKENS = (1, 16, 512)
 BASE = MODELS["qwen3-30b"]
@@ -44,29 +44,30 @@ def _beside(
         yield tokens, seconds, layer.bytes_per_expert / base.bytes_per_expert
 
 
+def _lone_chain(
+    op: Callable[..., mx.array], w: ExpertWeights, x: mx.array, work: Workload, transpose: bool
+) -> Chain:
+    """Checks our result for the last token first."""
+    arrays, options = (
+        (w.weight, w.scales, w.biases, None),
+        (transpose, w.group_size, w.bits, w.mode),
+    )
+    mx.eval(x)
+    got = mlx_moe.gather_qmm(x, *arrays, work.routings[0], *options)[-1:]
+    exact = mlx_moe.reference.gather_qmm(x[-1:], *arrays, work.routings[0][-1:], *options)
+    check("gather_qmm", got, mx.array(exact))
+    return lambda count: [op(x, *arrays, work.next_ids(), *options) for _ in range(count)]
+
+
 def _lone_op(base: Layer, budget: float) -> Iterator[Row]:
-    w = base.up
     for tokens, transpose in [(t, transpose) for transpose in (True, False) for t in TOKENS]:
         # Stock takes half a minute for this on a CPU.
         tokens = min(tokens, 512 if mx.default_device() == mx.gpu else 32)
         work = Workload(base, tokens)
         x = work.x[:, None, None, : BASE.width if transpose else BASE.hidden] + 0
-        mx.eval(x)
-
-        def calls(
-            op: Callable[..., mx.array], x: mx.array, work: Workload, transpose: bool, count: int
-        ) -> list[mx.array]:
-            return [
-                op(x, w.weight, w.scales, w.biases, None, work.next_ids(), transpose)
-                for _ in range(count)
-            ]
-
         ops = {"ours": mlx_moe.gather_qmm, "stock": mx.gather_qmm}
-        arguments = (x[-1:], w.weight, w.scales, w.biases, None, work.routings[0][-1:], transpose)
-        got = mlx_moe.gather_qmm(x, *arguments[1:5], work.routings[0], transpose)[-1:]
-        check("gather_qmm", got, mx.array(mlx_moe.reference.gather_qmm(*arguments)))
         seconds = seconds_per_call(
-            {k: partial(calls, op, x, work, transpose) for k, op in ops.items()}, budget
+            {k: _lone_chain(op, base.up, x, work, transpose) for k, op in ops.items()}, budget
         )
         yield {
             "gather_qmm, tokens": tokens,
@@ -75,6 +76,25 @@ def _lone_op(base: Layer, budget: float) -> Iterator[Row]:
             "stock": microseconds(seconds["stock"]),
             "vs stock": ratio(seconds["stock"], seconds["ours"]),
         }
+
+
+def _ragged_op(ragged: Model, aligned_length: int, budget: float) -> Row:
+    """A layer's ragged K is also its N. Here the down projection runs alone, and only K differs."""
+    layer = Layer(ragged)
+    matrices = {
+        ragged.hidden: layer.down,
+        aligned_length: random_weights(ragged, ragged.width, aligned_length, layer.dtype),
+    }
+    row: Row = {"gather_qmm, K": ragged.hidden, "beside": aligned_length}
+    for tokens in TOKENS:
+        work = Workload(layer, tokens)
+        chains = {}
+        for length, w in matrices.items():
+            x = mx.random.normal((tokens, ragged.top_k, 1, length)).astype(layer.dtype)
+            chains[str(length)] = _lone_chain(mlx_moe.gather_qmm, w, x, work, True)
+        own, aligned = seconds_per_call(chains, budget).values()
+        row[f"time per byte at {tokens}"] = ratio(own / ragged.hidden, aligned / aligned_length)
+    return row
 
 
 def rows(options: argparse.Namespace) -> Iterator[Row]:
@@ -97,4 +117,6 @@ def rows(options: argparse.Namespace) -> Iterator[Row]:
         for tokens, seconds, size in _beside(Layer(aligned), ragged, options.budget):
             row[f"time per byte at {tokens}"] = ratio(seconds["own"] / size, seconds["base"])
         yield row
+    for aligned, ragged in RAGGED:
+        yield _ragged_op(ragged, aligned.hidden, options.budget)
     yield from _lone_op(base, options.budget)

@@ -33,7 +33,7 @@ std::vector<Rung> ladder(const Problem& problem) {
             {0, {Loop::wgmma, 16, 64, 512, 1, 128, 4}},
             {10, {Loop::wgmma, 16, 128, 256, 2, 64, 1}},
             {25, {Loop::wgmma, 32, 256, 256, 1, 128, 1}},
-            {92, {Loop::wgmma, 96, 256, 128, 1, 128, 1}},
+            {86, {Loop::wgmma, 96, 256, 128, 1, 128, 1}},
             {kAny, {Loop::wgmma, 192, 192, 128, 1, 128, 1}}};
   }
 
