@@ -211,6 +211,14 @@ def test_right_products_pass_their_check(mac, rng, format, transpose):
         assert passes_its_check(mac, engine, tile, False, build)
 
 
+@pytest.mark.parametrize("name", ["nax", "simdgroup"])
+def test_a_dense_product_passes_its_check_with_no_sort(mac, rng, name):
+    made = problems.weights(rng, (40, 128))
+    with mac.asked_for(name):
+        mlx_moe.gather_qmm(problems.normal(rng, 70, 128), made.weight, made.scales, made.biases)
+    assert mac.entries and all("tiled" in entry for entry in mac.entries)
+
+
 def test_right_sort_passes_its_check(mac, rng):
     with mac.asked_for("simdgroup"):
         mlx_moe.sort_experts(problems.skewed_ids(rng, (9, 2), 4), 4)
