@@ -99,7 +99,7 @@ MUTATIONS = {
         *("nax", NAN_WEIGHT, WRONG),
     ),
     "dropped slot's row left unwritten": (
-        Edit("product/job.h", "slots.expert(own) < 0", "false"),
+        Edit("product/job.h", "schedule.slots.expert(own) < 0", "false"),
         *("simdgroup", BAD_IDS, "unwritten output"),
     ),
     "only the sign of an id checked": (
