@@ -5,7 +5,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_moe._blocks import Block, PreshuffledScales, checked_block
+from mlx_moe._blocks import Block, checked_block, unwrapped
 
 # What the extension takes: the fields of ExpertWeights in order, then `preshuffled`.
 Fields = tuple[
@@ -66,10 +66,10 @@ class ExpertWeights:
         )
 
     def fields(self) -> Fields:
-        preshuffled = isinstance(self.scales, PreshuffledScales)
+        scales, preshuffled = unwrapped(self.scales)
         return (
             self.weight,
-            self.scales.by_group if preshuffled else self.scales,
+            scales,
             self.biases,
             self.group_size,
             self.bits,

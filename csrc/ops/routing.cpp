@@ -1,6 +1,5 @@
 #include "csrc/ops/checks.h"
 #include "csrc/ops/ops.h"
-#include "csrc/primitives/dense.h"
 #include "csrc/primitives/permute.h"
 #include "csrc/primitives/route.h"
 #include "csrc/primitives/unpermute.h"
@@ -110,8 +109,7 @@ Arrays permute(Builder& builder, const mx::array& x, const mx::array& table,
   if (row_bytes != 0)
     checked_range(op, x.nbytes() / row_bytes, 0, kMostRows, "the count of rows in x");
   if (builder.engine.kind == EngineKind::stock) return {};
-  return {copy_rows(builder, dense(x, Alignment::vector, builder), *narrowed_ids(table, builder),
-                    int(leading.size()))};
+  return {copy_rows(builder, x, *narrowed_ids(table, builder), int(leading.size()))};
 }
 
 Arrays unpermute(Builder& builder, const mx::array& rows, const mx::array& row_to_slot,
@@ -131,18 +129,14 @@ Arrays unpermute(Builder& builder, const mx::array& rows, const mx::array& row_t
     check_shape(op, *weights, slot_to_row.shape(), "weights");
   }
   if (builder.engine.kind == EngineKind::stock) return {};
-  return {sum_rows(builder, dense(rows, Alignment::vector, builder),
-                   *narrowed_ids(slot_to_row, builder),
-                   dense(weights, Alignment::element, builder))};
+  return {sum_rows(builder, rows, *narrowed_ids(slot_to_row, builder), weights)};
 }
 
 Arrays unpermute_gradient(Builder& builder, const mx::array& rows, const mx::array& row_to_slot,
                           const mx::array& weights, const mx::array& cotangent) {
   if (builder.engine.kind == EngineKind::stock) return {};
   const mx::array typed = mx::astype(cotangent, rows.dtype(), builder.stream);
-  return sum_rows_gradient(
-      builder, dense(rows, Alignment::vector, builder), *narrowed_ids(row_to_slot, builder),
-      dense(weights, Alignment::element, builder), dense(typed, Alignment::vector, builder));
+  return sum_rows_gradient(builder, rows, *narrowed_ids(row_to_slot, builder), weights, typed);
 }
 
 }  // namespace moe

@@ -12,8 +12,4 @@ inline mx::array dense(const mx::array& array, Alignment alignment, const Builde
   return dense(array, builder.needed(alignment), builder.stream);
 }
 
-inline MaybeArray dense(const MaybeArray& array, Alignment alignment, const Builder& builder) {
-  return array ? MaybeArray(dense(*array, alignment, builder)) : std::nullopt;
-}
-
 }  // namespace moe

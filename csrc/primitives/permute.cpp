@@ -59,7 +59,8 @@ struct Permute {
 
 mx::array copy_rows(Builder& builder, const mx::array& x, const mx::array& table, int source_axes) {
   const int bytes = Permute::row_bytes(x, source_axes) | 16;
-  return apply(builder, Permute{source_axes, bytes & -bytes}, {x, table}, {x.dtype()})[0];
+  return apply(builder, Permute{source_axes, bytes & -bytes}, {{x, Alignment::vector}, table},
+               {x.dtype()})[0];
 }
 
 }  // namespace moe

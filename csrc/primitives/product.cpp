@@ -7,7 +7,7 @@
 namespace moe {
 namespace {
 
-// The order of MOE_PRODUCT_OPERANDS. The table, if there is one, and the weights come next.
+// The order of MOE_PRODUCT_OPERANDS. A tiled kernel's table, and the weights, come next.
 enum Operand { kX, kIds, kSourceIds, kExpertMap, kUp, kGate = kUp + 5, kTable = kGate + 5 };
 enum MatrixOperand { kCodes, kScales, kBiases, kBias, kGlobalScale };
 

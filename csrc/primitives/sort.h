@@ -7,7 +7,7 @@
 
 namespace moe {
 
-// The arrays that say which expert, and which row of x, each slot has. All are dense.
+// The arrays that say which expert, and which row of x, each slot has. All but x are dense.
 struct SlotArrays {
   MaybeArray x;
   MaybeArray ids;

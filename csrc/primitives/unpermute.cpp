@@ -116,14 +116,21 @@ struct UnpermuteGradient {
 std::vector<mx::array> sum_rows_gradient(Builder& builder, const mx::array& rows,
                                          const mx::array& row_to_slot, const mx::array& weights,
                                          const mx::array& cotangent) {
-  return apply(builder, UnpermuteGradient{rows.shape(-1)}, {rows, row_to_slot, weights, cotangent},
+  return apply(builder, UnpermuteGradient{rows.shape(-1)},
+               {{rows, Alignment::vector},
+                row_to_slot,
+                {weights, Alignment::element},
+                {cotangent, Alignment::vector}},
                {rows.dtype(), mx::float32});
 }
 
 mx::array sum_rows(Builder& builder, const mx::array& rows, const mx::array& slot_to_row,
                    const MaybeArray& weights) {
   const Unpermute op{0, rows.shape(-1), element_of(rows.dtype())};
-  return apply(builder, op, {rows, slot_to_row, weights, std::nullopt}, {rows.dtype()})[0];
+  return apply(
+      builder, op,
+      {{rows, Alignment::vector}, slot_to_row, {weights, Alignment::element}, std::nullopt},
+      {rows.dtype()})[0];
 }
 
 mx::array sum_slots(Builder& builder, const mx::array& rows, const SlotArrays& slots,
