@@ -51,7 +51,7 @@ else()
 endif()
 
 install(TARGETS _ext LIBRARY DESTINATION mlx_moe)
-install(DIRECTORY metal cuda DESTINATION mlx_moe/shaders)
+install(DIRECTORY metal cuda portable DESTINATION mlx_moe/shaders)
 
 file(CONFIGURE OUTPUT _built_for.py CONTENT "MLX_VERSION = \"@MLX_VERSION@\"\n")
 install(FILES ${CMAKE_CURRENT_BINARY_DIR}/_built_for.py DESTINATION mlx_moe)

@@ -5,8 +5,8 @@ BIN := .venv/bin
 # On Linux, MLX's back end: cpu, cuda12 or cuda13. After changing it, run `make clean`.
 BACKEND ?= cpu
 
-NATIVE := $(shell find csrc metal cuda -type f)
-FORMATTED := $(shell find csrc metal cuda tools tests -name '*.h' -o -name '*.cpp' -o -name '*.metal')
+NATIVE := $(shell find csrc metal cuda portable -type f)
+FORMATTED := $(shell find csrc metal cuda portable tools tests -name '*.h' -o -name '*.cpp' -o -name '*.metal')
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadgroup
 
 .PHONY: run test test-long lint format cross-build clean

@@ -10,16 +10,16 @@ enum class EngineKind { stock, cpu, cuda, simdgroup, nax };
 // The loop over K. All but `direct` are engines of the tiled kernel.
 enum class Loop { direct, vector, simdgroup, nax, mma, wgmma };
 
-// How a product is divided. Every field but `loop` is 0 for the direct kernels.
+// How a matmul is divided. Every field but `loop` is 0 for the direct kernels.
 struct Tile {
   Loop loop = Loop::direct;
-  int rows = 0;
-  int lines = 0;  // Weight lines: the columns, or twice as many with a gate.
-  int depth = 0;  // Elements of K per step.
+  int bm = 0;
+  int bn = 0;  // Weight rows: the columns, or twice as many with a gate.
+  int bk = 0;  // Elements of K per step.
   // The rest are for wgmma only.
-  int resident = 0;  // The threadgroups that share a multiprocessor's memory.
-  int copiers = 0;   // Threads that do nothing but feed the others.
-  int ways = 0;      // Warpgroups that share each line's K.
+  int occupancy = 0;  // The threadgroups that share a multiprocessor's memory.
+  int producers = 0;  // Threads that do nothing but feed the others.
+  int split_k = 0;    // Warpgroups that share each weight row's K.
 
   bool operator==(const Tile&) const = default;
 };

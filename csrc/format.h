@@ -1,11 +1,11 @@
 #pragma once
 
-#include "metal/portable/product_params.h"
+#include "portable/matmul_params.h"
 
 namespace moe {
 
-// A weight format. Each line of a matrix is one little-endian stream of `bits`-bit codes, and is a
-// multiple of 16 codes long. Only a block-scaled FP8 line may end in a short group.
+// A weight format. Each weight row of a matrix is one little-endian stream of `bits`-bit codes, and
+// is a multiple of 16 codes long. Only a block-scaled FP8 weight row may end in a short group.
 struct Format {
   Code code;
   int bits;

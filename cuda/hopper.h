@@ -8,8 +8,8 @@ namespace moe::hopper {
 MOE_FUNC uint shared_address(const void* at) { return __cvta_generic_to_shared(at); }
 
 // Fills `Bytes` bytes of shared memory: `present` of them from `from`, and the rest with zeros.
-// Only 16-byte copies bypass the L1 cache, whose few lines limit how many others are in flight.
-// The compiler would turn an `if` in place of `wanted` into a branch.
+// Only 16-byte copies bypass the L1 cache, whose few weight rows limit how many others are in
+// flight. The compiler would turn an `if` in place of `wanted` into a branch.
 template <int Bytes>
 MOE_FUNC void copy_async(uint to, const void* from, uint present, bool wanted = true) {
 #define MOE_COPY(cache)                                                   \
@@ -98,11 +98,11 @@ MOE_FUNC void take_registers() {
   asm volatile("setmaxnreg.inc.sync.aligned.u32 %0;" ::"n"(Count));
 }
 
-MOE_FUNC void begin_products() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
-MOE_FUNC void commit_products() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
+MOE_FUNC void begin_wgmma() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+MOE_FUNC void commit_wgmma() { asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory"); }
 
 template <int Pending>
-MOE_FUNC void await_products() {
+MOE_FUNC void await_wgmma() {
   asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
 }
 
@@ -182,14 +182,14 @@ MOE_FUNC unsigned long swizzled_rows(uint address) {
                : MOE_SUMS_##rows                                                           \
                : "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3]), "l"(x))
 #define MOE_WGMMA(rows, operands)                                                          \
-  if constexpr (Rows == rows && is_same_v<X, half>) MOE_WGMMA_OF("f16", rows, operands);   \
-  if constexpr (Rows == rows && is_same_v<X, bfloat>) MOE_WGMMA_OF("bf16", rows, operands)
+  if constexpr (BM == rows && is_same_v<X, half>) MOE_WGMMA_OF("f16", rows, operands);   \
+  if constexpr (BM == rows && is_same_v<X, bfloat>) MOE_WGMMA_OF("bf16", rows, operands)
 // clang-format on
 
-// Adds the product of 64 weight lines, in a warpgroup's registers, and `Rows` rows of x, 16 deep.
-template <typename X, int Rows>
-MOE_FUNC void multiply(float (&sums)[Rows / 2], const uint (&weights)[4], unsigned long x) {
-  static_assert(Rows == 8 || (Rows <= 192 && Rows % 16 == 0));
+// Adds the matmul of 64 weight rows, in a warpgroup's registers, and `Rows` rows of x, 16 deep.
+template <typename X, int BM>
+MOE_FUNC void multiply(float (&sums)[BM / 2], const uint (&weights)[4], unsigned long x) {
+  static_assert(BM == 8 || (BM <= 192 && BM % 16 == 0));
   MOE_WGMMA(8, "{%4,%5,%6,%7}, %8");
   MOE_WGMMA(16, "{%8,%9,%10,%11}, %12");
   MOE_WGMMA(32, "{%16,%17,%18,%19}, %20");

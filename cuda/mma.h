@@ -6,19 +6,19 @@
 
 namespace moe {
 
-// Four warps side by side, each with all rows and a quarter of the lines.
-template <int Rows, int Lines>
+// Four warps side by side, each with all rows and a quarter of the weight rows.
+template <int BM, int BN>
 struct MmaSums {
   static constexpr int kFragmentRows = 16;
-  static constexpr int kDown = Rows / 16;
-  static constexpr int kAcross = Lines / 32;
+  static constexpr int kDown = BM / 16;
+  static constexpr int kAcross = BN / 32;
 
   float sums[kDown][kAcross][4];
-  int first_line;
+  int first_n;
   int lane;
 
   MOE_FUNC void start(int simd, int own_lane) {
-    first_line = simd * (Lines / 4);
+    first_n = simd * (BN / 4);
     lane = own_lane;
     memset(sums, 0, sizeof(sums));
   }
@@ -48,14 +48,14 @@ struct MmaSums {
                  : "memory");
   }
 
-  template <int Depth, int Stride, typename X>
+  template <int BK, int Stride, typename X>
   MOE_FUNC void add(const X* x, const X* weights, int rows) {
     MOE_UNROLL
-    for (int k = 0; k < Depth; k += 16) {
+    for (int k = 0; k < BK; k += 16) {
       uint right[kAcross / 2][4];
       MOE_UNROLL
       for (int j = 0; j < kAcross / 2; j++) {
-        load_block<Stride>(weights + (first_line + 16 * j) * Stride + k, right[j]);
+        load_block<Stride>(weights + (first_n + 16 * j) * Stride + k, right[j]);
       }
       MOE_UNROLL
       for (int i = 0; i < kDown; i++) {
@@ -70,13 +70,13 @@ struct MmaSums {
     }
   }
 
-  // MLX's quantized products keep all of float32's bits on CUDA, which the matrix units cannot.
-  template <int Depth, int Stride>
+  // MLX's quantized matmuls keep all of float32's bits on CUDA, which the matrix units cannot.
+  template <int BK, int Stride>
   MOE_FUNC void add(const float* x, const float* weights, int rows) {
     x += lane / 4 * Stride;
-    weights += (first_line + lane % 4 * 2) * Stride;
+    weights += (first_n + lane % 4 * 2) * Stride;
 #pragma unroll 2
-    for (int k = 0; k < Depth; k += 4) {
+    for (int k = 0; k < BK; k += 4) {
       MOE_UNROLL
       for (int r = 0; r < 2 * kDown; r++) {
         if (8 * r >= rows) continue;
@@ -98,13 +98,13 @@ struct MmaSums {
       MOE_UNROLL
       for (int j = 0; j < kAcross; j++) {
         const float* two = sums[r / 2][j] + r % 2 * 2;
-        tile.store_lines(8 * r + lane / 4, first_line + 8 * j + lane % 4 * 2, two[0], two[1]);
+        tile.store_pair(8 * r + lane / 4, first_n + 8 * j + lane % 4 * 2, two[0], two[1]);
       }
     }
   }
 };
 
-template <typename X, int Rows, int Lines, int Depth>
-using MmaEngine = StagedEngine<X, Rows, Lines, Depth, MmaSums<Rows, Lines>>;
+template <typename X, int BM, int BN, int BK>
+using MmaEngine = StagedEngine<X, BM, BN, BK, MmaSums<BM, BN>>;
 
 }  // namespace moe

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "cuda/hopper.h"
-#include "metal/product/matrix.h"
+#include "metal/matmul/matrix.h"
 
 namespace moe {
 

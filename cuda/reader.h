@@ -1,4 +1,4 @@
-// A multiplying lane's view of one weight line in shared memory. Four lanes share each line.
+// A multiplying lane's view of one weight row in shared memory. Four lanes share each weight row.
 #pragma once
 
 #include "cuda/pairs.h"
@@ -12,10 +12,10 @@ template <typename X, typename F>
 constexpr bool kCanLift =
     is_same_v<X, bfloat> && F::kKind == Code::e2m1 && is_same_v<typename F::Stored, E8M0>;
 
-// It reads `Slice` weights of a step that is `Depth` deep.
-template <typename S, typename F, int Depth, int Span, int Slice, bool Lifts>
-struct LineReader {
-  using Codes = CodeStream<S, F, Depth>;
+// It reads `Slice` weights of a step that is `BK` deep.
+template <typename S, typename F, int BK, int Span, int Slice, bool Lifts>
+struct RowReader {
+  using Codes = CodeStream<S, F, BK>;
   using Scales = ScaleStream<S, F, Span>;
   using Decoder = PairDecoder<typename S::X, F>;
   using Stored = typename F::Stored;
@@ -30,13 +30,13 @@ struct LineReader {
   uint biases[kWords];
   bool has_large_scale = false;
 
-  // For the slice from `k` on, in line `index` of the side.
+  // For the slice from `k` on, in weight row `index` of the side.
   template <int Step>
-  MOE_FUNC LineReader(Side<F, Step> side, uint index, const uchar* stage, const uchar* buffer,
-                      uint k)
-      : codes(stage + index * Codes::kStride + (Slice == Depth ? 0 : k % Depth / 8 * F::kBits)) {
+  MOE_FUNC RowReader(WeightHalf<F, Step> part, uint index, const uchar* stage, const uchar* buffer,
+                     uint k)
+      : codes(stage + index * Codes::kStride + (Slice == BK ? 0 : k % BK / 8 * F::kBits)) {
     const uint span_k = k / Span * Span;
-    const uint at = Scales::skew(size_t(side.line(index).scales), span_k) +
+    const uint at = Scales::skew(size_t(part.w_row(index).scales), span_k) +
                     (k / F::kGroup - span_k / F::kGroup) * sizeof(Stored);
     load(buffer + index * Scales::kStride, at, scales);
     if (F::kHasBias) load(buffer + Scales::kBiasesAt + index * Scales::kStride, at, biases);
@@ -45,7 +45,7 @@ struct LineReader {
       MOE_UNROLL
       for (const uint word : scales) all |= word;
       constexpr uint kTopBits = 0x80808080u >> 8 * (4 * kWords - kScaleBytes);
-      has_large_scale = (all & kTopBits) != 0 && int(index) < side.lines_left();
+      has_large_scale = (all & kTopBits) != 0 && int(index) < part.rows_left();
     } else if constexpr (kSharesScales) {
       MOE_UNROLL
       for (uint& word : scales) {
@@ -54,15 +54,15 @@ struct LineReader {
     }
   }
 
-  MOE_FUNC static void load(const uchar* line, uint at, uint (&words)[kWords]) {
+  MOE_FUNC static void load(const uchar* w_row, uint at, uint (&words)[kWords]) {
     if constexpr (kIsAligned) {
-      // Ragged lines of float32 scales are aligned only to a word.
+      // Ragged weight rows of float32 scales are aligned only to a word.
       constexpr int kAtOnce = S::kRagged ? 1 : kWords;
       MOE_UNROLL
       for (int i = 0; i < kWords; i += kAtOnce)
-        load_words<4 * kAtOnce>(line + at + 4 * i, words + i);
+        load_words<4 * kAtOnce>(w_row + at + 4 * i, words + i);
     } else {
-      const uint* around = reinterpret_cast<const uint*>(line + (at & ~3u));
+      const uint* around = reinterpret_cast<const uint*>(w_row + (at & ~3u));
       MOE_UNROLL
       for (int i = 0; i < kWords; i++) words[i] = __funnelshift_r(around[i], around[i + 1], 8 * at);
     }
@@ -87,14 +87,14 @@ struct LineReader {
   }
 
   // Decodes this lane's four pairs out of the slice's 32 weights from `k` on.
-  MOE_FUNC void decode(int k, int side, uint (&weights)[2][4]) const {
+  MOE_FUNC void decode(int k, int part, uint (&weights)[2][4]) const {
     uint words[F::kBits];
     load_words<4 * F::kBits>(codes + k / 8 * F::kBits, words);
     uint2 own;
     MOE_UNROLL
     for (int eighth = 0; eighth < 4; eighth++) {
       if (8 * eighth % F::kGroup == 0) own = scale((k + 8 * eighth) / F::kGroup);
-      weights[eighth / 2][eighth % 2 * 2 + side] =
+      weights[eighth / 2][eighth % 2 * 2 + part] =
           Lifts ? Decoder::Math::times(Decoder::e2m1_bits(words, eighth, threadIdx.x % 4), own.x)
                 : Decoder::decode(words, eighth, threadIdx.x % 4, own);
     }

@@ -1,4 +1,4 @@
-// The shared memory through which Hopper's copiers feed its multipliers: a ring of stages, each
+// The shared memory through which Hopper's producers feed its consumers: a ring of stages, each
 // one step along K, and two buffers of scales, each a span of steps.
 #pragma once
 
@@ -6,22 +6,22 @@
 
 namespace moe {
 
-// Long enough for 32 bytes of a line's scales, which is the least that memory delivers.
+// Long enough for 32 bytes of a weight row's scales, which is the least that memory delivers.
 template <typename F>
 constexpr int kSpanOf = F::kGroup >= 128 ? 1024 : 32 / sizeof(typename F::Stored) * F::kGroup;
 
-template <typename S, typename P, int Depth>
+template <typename S, typename P, int BK>
 struct Ring {
-  static constexpr int kDepth = Depth;
+  static constexpr int kBK = BK;
   static constexpr int kLeastSpan = kSpanOf<typename P::Gate> < kSpanOf<typename P::Up>
                                         ? kSpanOf<typename P::Gate>
                                         : kSpanOf<typename P::Up>;
-  static constexpr int kSpan = kLeastSpan < Depth ? Depth : kLeastSpan;
-  using FirstCodes = CodeStream<S, typename P::Gate, Depth>;
-  using SecondCodes = CodeStream<S, typename P::Up, Depth>;
+  static constexpr int kSpan = kLeastSpan < BK ? BK : kLeastSpan;
+  using FirstCodes = CodeStream<S, typename P::Gate, BK>;
+  using SecondCodes = CodeStream<S, typename P::Up, BK>;
   using FirstScales = ScaleStream<S, typename P::Gate, kSpan>;
   using SecondScales = ScaleStream<S, typename P::Up, kSpan>;
-  using Rows = RowStream<S, Depth>;
+  using XRows = RowStream<S, BK>;
 
   struct Signals {
     TilePlace place;
@@ -32,8 +32,8 @@ struct Ring {
   static constexpr int kCodeBytes = FirstCodes::kBytes + SecondCodes::kBytes;
   static constexpr int kScaleBytes = FirstScales::kBytes + SecondScales::kBytes;
   static constexpr int kStages =
-      (S::kBytes - 2 * kScaleBytes) / int(Rows::kBytes + kCodeBytes + sizeof(Signals));
-  static constexpr int kCodesAt = kStages * Rows::kBytes;
+      (S::kBytes - 2 * kScaleBytes) / int(XRows::kBytes + kCodeBytes + sizeof(Signals));
+  static constexpr int kCodesAt = kStages * XRows::kBytes;
   static constexpr int kScalesAt = kCodesAt + kStages * kCodeBytes;
   static constexpr int kSignalsAt = kScalesAt + 2 * kScaleBytes;
 
@@ -46,7 +46,7 @@ struct Ring {
     extern __shared__ __align__(1024) uchar dynamic_memory[];
     return dynamic_memory;
   }
-  MOE_FUNC uchar* x() const { return memory() + stage * Rows::kBytes; }
+  MOE_FUNC uchar* x() const { return memory() + stage * XRows::kBytes; }
   MOE_FUNC uchar* codes() const { return memory() + kCodesAt + stage * kCodeBytes; }
   MOE_FUNC uchar* scales() const { return memory() + kScalesAt + buffer * kScaleBytes; }
   MOE_FUNC static Signals& signals_of(uint stage) {
@@ -56,8 +56,8 @@ struct Ring {
 
   MOE_FUNC static void open() {
     for (uint stage = threadIdx.x; stage < kStages; stage += blockDim.x) {
-      signals_of(stage).filled.expect(S::kCopiers + 1);
-      signals_of(stage).emptied.expect(S::kMultipliers);
+      signals_of(stage).filled.expect(S::kProducers + 1);
+      signals_of(stage).emptied.expect(S::kConsumers);
     }
     __syncthreads();
   }
@@ -73,7 +73,7 @@ struct Ring {
     return begins;
   }
 
-  // For the multipliers.
+  // For the consumers.
 
   MOE_FUNC void await_filled() const { signals().filled.await(lap); }
 
@@ -82,7 +82,7 @@ struct Ring {
     advance();
   }
 
-  // For the copiers.
+  // For the producers.
 
   // Waits for the release of the step that lies `steps` behind, up to a whole lap.
   MOE_FUNC void await_released(uint steps) const {
@@ -90,10 +90,10 @@ struct Ring {
     signals_of(stage + (wraps ? kStages : 0) - steps).emptied.await(lap ^ wraps);
   }
 
-  MOE_FUNC void hand_over(TilePlace place, uint copier) {
+  MOE_FUNC void hand_over(TilePlace place, uint producer) {
     signals().filled.arrive_after_copies();
-    if (copier == 0) signals().place = place;
-    signals().filled.arrive(copier == 0);
+    if (producer == 0) signals().place = place;
+    signals().filled.arrive(producer == 0);
     advance();
   }
 };

@@ -3,7 +3,7 @@
 #pragma once
 
 #include "cuda/hopper.h"
-#include "metal/product/job.h"
+#include "metal/matmul/job.h"
 
 namespace moe {
 
@@ -11,127 +11,128 @@ MOE_FUNC constexpr int power_of_two_from(int count) {
   return count <= 1 ? 1 : 2 * power_of_two_from(ceil_div(count, 2));
 }
 
-// Half of a tile's lines: its gate or its up, or with no gate every second column. Lines past the
-// matrix are not read, since whatever is in their place only reaches sums that are never stored.
+// Half of a tile's weight rows: its gate or its up, or with no gate every second column. Weight
+// rows past the matrix are not read, since whatever is in their place only reaches sums that are
+// never stored.
 template <typename F, int Step>
-struct Side {
+struct WeightHalf {
   Matrix<F> matrix;
   int first;
 
-  MOE_FUNC Line<F> line(int index) const { return matrix.line(first + index * Step); }
-  MOE_FUNC int lines_left() const { return (matrix.lines - first + Step - 1) / Step; }
+  MOE_FUNC WeightRow<F> w_row(int index) const { return matrix.w_row(first + index * Step); }
+  MOE_FUNC int rows_left() const { return (matrix.w_rows - first + Step - 1) / Step; }
 };
 
 template <typename P>
-MOE_FUNC auto first_side(const Tile<P>& tile) {
+MOE_FUNC auto first_half(const Tile<P>& tile) {
   if constexpr (P::kGated) {
-    return Side<typename P::Gate, 1>{tile.gate, tile.first_column};
+    return WeightHalf<typename P::Gate, 1>{tile.gate, tile.first_column};
   } else {
-    return Side<typename P::Up, 2>{tile.up, tile.first_column};
+    return WeightHalf<typename P::Up, 2>{tile.up, tile.first_column};
   }
 }
 
 template <typename P>
-MOE_FUNC auto second_side(const Tile<P>& tile) {
-  return Side<typename P::Up, 2 / P::kSides>{tile.up, tile.first_column + !P::kGated};
+MOE_FUNC auto second_half(const Tile<P>& tile) {
+  return WeightHalf<typename P::Up, 2 / P::kProjections>{tile.up, tile.first_column + !P::kGated};
 }
 
 // The codes of one side, for one step.
-template <typename S, typename F, int Depth>
+template <typename S, typename F, int BK>
 struct CodeStream {
-  static constexpr int kLines = S::kLines / 2;
-  static constexpr int kLineBytes = Depth * F::kBits / 8;
-  static constexpr int kPiece = kLineBytes % S::kLineAlignment == 0 ? S::kLineAlignment : 8;
-  static constexpr int kLanes = power_of_two_from(ceil_div(kLineBytes, kLineBytes > 128 ? 32 : 16));
-  static constexpr int kSpacing = S::kCopiers / kLanes;
-  // An odd number of 16-byte vectors puts eight lines on different banks.
-  static constexpr int kStride = (ceil_div(kLineBytes, 16) | 1) * 16;
-  static constexpr int kBytes = kLines * kStride;
+  static constexpr int kBN = S::kBN / 2;
+  static constexpr int kRowBytes = BK * F::kBits / 8;
+  static constexpr int kPiece = kRowBytes % S::kRowAlignment == 0 ? S::kRowAlignment : 8;
+  static constexpr int kLanes = power_of_two_from(ceil_div(kRowBytes, kRowBytes > 128 ? 32 : 16));
+  static constexpr int kSpacing = S::kProducers / kLanes;
+  // An odd number of 16-byte vectors puts eight weight rows on different banks.
+  static constexpr int kStride = (ceil_div(kRowBytes, 16) | 1) * 16;
+  static constexpr int kBytes = kBN * kStride;
 
-  uint copier;
+  uint producer;
   int length;
   uint stride;
-  int lines_left;
+  int rows_left;
   const uchar* codes;
 
   template <int Step>
-  MOE_FUNC CodeStream(Side<F, Step> side, uint copier)
-      : copier(copier),
-        length(side.matrix.length),
+  MOE_FUNC CodeStream(WeightHalf<F, Step> part, uint producer)
+      : producer(producer),
+        length(part.matrix.length),
         stride(uint(length) / 8 * F::kBits * Step),
-        lines_left(side.lines_left() - copier / kLanes),
-        codes(hopper::kept(side.line(copier / kLanes).codes + copier % kLanes * kPiece)) {}
+        rows_left(part.rows_left() - producer / kLanes),
+        codes(hopper::kept(part.w_row(producer / kLanes).codes + producer % kLanes * kPiece)) {}
 
   MOE_FUNC void copy(int first_k, uint stage) const {
-    const uint within = copier % kLanes * kPiece;
+    const uint within = producer % kLanes * kPiece;
     const uint bytes_left = uint(length - first_k) / 8 * F::kBits;
     const uchar* from = codes + uint(first_k) / 8 * F::kBits;
-    const uint to = stage + copier / kLanes * kStride + within;
+    const uint to = stage + producer / kLanes * kStride + within;
     MOE_UNROLL
-    for (int at = 0; at < kLineBytes; at += kLanes * kPiece) {
-      const bool in_step = at + kLanes * kPiece <= kLineBytes || at + within < kLineBytes;
-      const int left = !S::kRagged || at + within < bytes_left ? lines_left : 0;
+    for (int at = 0; at < kRowBytes; at += kLanes * kPiece) {
+      const bool in_step = at + kLanes * kPiece <= kRowBytes || at + within < kRowBytes;
+      const int left = !S::kRagged || at + within < bytes_left ? rows_left : 0;
       MOE_UNROLL
-      for (int index = 0; index < kLines; index += kSpacing) {
-        const bool in_side = index + kSpacing <= kLines || index + copier / kLanes < kLines;
+      for (int index = 0; index < kBN; index += kSpacing) {
+        const bool in_half = index + kSpacing <= kBN || index + producer / kLanes < kBN;
         hopper::copy_async<kPiece>(to + index * kStride + at,
                                    hopper::strided(from, index, stride) + at,
-                                   index < left ? kPiece : 0, in_step && in_side);
+                                   index < left ? kPiece : 0, in_step && in_half);
       }
     }
   }
 };
 
 // The scales of one side, for a span of several steps: a step's own are too few for a good copy.
-// Copies must be aligned and scales need not be, so a line's lie `skew` bytes into its place.
+// Copies must be aligned and scales need not be, so a weight row's lie `skew` bytes into its place.
 template <typename S, typename F, int Span>
 struct ScaleStream {
   using Stored = typename F::Stored;
-  static constexpr int kLines = S::kLines / 2;
+  static constexpr int kBN = S::kBN / 2;
   static constexpr int kPiece = F::kBlockScaled ? sizeof(Stored) : 16;
   static constexpr int kSpanBytes = ceil_div(Span, F::kGroup) * sizeof(Stored);
   static constexpr int kPieces = ceil_div(kSpanBytes + kPiece - sizeof(Stored), kPiece);
   static constexpr int kLanes = power_of_two_from(kPieces);
   static constexpr int kStride = (ceil_div(kPieces * kPiece, 16) | 1) * 16;
-  static constexpr int kBiasesAt = kLines * kStride;
+  static constexpr int kBiasesAt = kBN * kStride;
   static constexpr int kBytes = (F::kHasBias ? 2 : 1) * kBiasesAt;
 
   // Scales and biases both start at an aligned address, so they have the same skew.
-  MOE_FUNC static uint skew(uint line_address, int span_k) {
-    return (line_address + uint(span_k) / F::kGroup * sizeof(Stored)) % kPiece;
+  MOE_FUNC static uint skew(uint row_address, int span_k) {
+    return (row_address + uint(span_k) / F::kGroup * sizeof(Stored)) % kPiece;
   }
 
   template <int Step>
-  MOE_FUNC static void copy(Side<F, Step> side, uint copier, int span_k, uint buffer) {
-    const int at = copier % kLanes * kPiece;
+  MOE_FUNC static void copy(WeightHalf<F, Step> part, uint producer, int span_k, uint buffer) {
+    const int at = producer % kLanes * kPiece;
     if (at >= kPieces * kPiece) return;
-    const int groups_left = ceil_div(side.matrix.length, F::kGroup) - uint(span_k) / F::kGroup;
+    const int groups_left = ceil_div(part.matrix.length, F::kGroup) - uint(span_k) / F::kGroup;
     const int bytes = min(kSpanBytes, groups_left * int(sizeof(Stored)));
-    const int lines = min(kLines, side.lines_left());
+    const int w_rows = min(kBN, part.rows_left());
 #pragma unroll 1
-    for (int index = copier / kLanes; index < lines; index += S::kCopiers / kLanes) {
-      const Line<F> line = side.line(index);
-      const int ahead = at - skew(size_t(line.scales), span_k);
+    for (int index = producer / kLanes; index < w_rows; index += S::kProducers / kLanes) {
+      const WeightRow<F> w_row = part.w_row(index);
+      const int ahead = at - skew(size_t(w_row.scales), span_k);
       const int present = max(0, min(kPiece, bytes - ahead));
-      const long offset = long(line.scale_index(span_k) * sizeof(Stored)) +
-                          long(ahead) * (F::kBlockScaled ? line.group_stride : 1);
+      const long offset = long(w_row.scale_index(span_k) * sizeof(Stored)) +
+                          long(ahead) * (F::kBlockScaled ? w_row.group_stride : 1);
       const auto put = [&](uint to, const Stored* from) {
         hopper::copy_async<kPiece>(to + index * kStride + at,
                                    reinterpret_cast<const uchar*>(from) + offset, present);
       };
-      put(buffer, line.scales);
-      if (F::kHasBias) put(buffer + kBiasesAt, line.biases);
+      put(buffer, w_row.scales);
+      if (F::kHasBias) put(buffer + kBiasesAt, w_row.biases);
     }
   }
 };
 
 // Rows of x, in blocks 64 deep whose 16-byte pieces are swizzled as the matrix units expect.
-template <typename S, int Depth>
+template <typename S, int BK>
 struct RowStream {
-  static constexpr int kBytes = S::kRows * Depth * sizeof(typename S::X);
-  static constexpr int kSpacing = S::kCopiers / 8;
-  static constexpr int kTurns = S::kRows / kSpacing;
-  static_assert(kSpacing % 8 == 0 && S::kRows % kSpacing == 0, "whole turns, all swizzled alike");
+  static constexpr int kBytes = S::kBM * BK * sizeof(typename S::X);
+  static constexpr int kSpacing = S::kProducers / 8;
+  static constexpr int kTurns = S::kBM / kSpacing;
+  static_assert(kSpacing % 8 == 0 && S::kBM % kSpacing == 0, "whole turns, all swizzled alike");
 
   // A warp copies four rows a turn, and its lanes look up eight turns' rows at once.
   static constexpr int kLookups = ceil_div(kTurns, 8);
@@ -142,24 +143,24 @@ struct RowStream {
     int slots[kLookups];
   };
 
-  uint copier;
+  uint producer;
   int rows;
   int sources[kTurns];
 
   // Does not wait for what it loads. Rows past the tile repeat its last one.
-  MOE_FUNC static Lookup look_up(const Schedule& schedule, TilePlace place, uint copier) {
+  MOE_FUNC static Lookup look_up(const Schedule& schedule, TilePlace place, uint producer) {
     Lookup found;
     MOE_UNROLL
     for (int i = 0; i < kLookups; i++) {
-      const int row = (8 * i + copier % 8) * kSpacing + copier / 8;
+      const int row = (8 * i + producer % 8) * kSpacing + producer / 8;
       found.slots[i] =
           place.rows != 0 ? schedule.slot(place.first_row + min(row, place.rows - 1)) : 0;
     }
     return found;
   }
 
-  MOE_FUNC RowStream(const Slots& slots, Lookup found, int rows, uint copier)
-      : copier(copier), rows(rows) {
+  MOE_FUNC RowStream(const Slots& slots, Lookup found, int rows, uint producer)
+      : producer(producer), rows(rows) {
     MOE_UNROLL
     for (int& slot : found.slots) slot = slots.x_row(slot);
     MOE_UNROLL
@@ -170,17 +171,17 @@ struct RowStream {
 
   // Whatever is in the rows past the tile only reaches sums that are never stored.
   MOE_FUNC void copy(const typename S::X* x, int length, int first_k, uint stage) const {
-    const uint piece = copier % 8;
-    const uint to = stage + copier / 8 * 128 + (piece ^ (copier / 8 % 8)) * 16;
+    const uint piece = producer % 8;
+    const uint to = stage + producer / 8 * 128 + (piece ^ (producer / 8 % 8)) * 16;
     x = hopper::kept(x + uint(first_k + 8 * piece));
     MOE_UNROLL
     for (int turn = 0; turn < kTurns; turn++) {
       if (turn != 0 && turn % kTurnsPerCheck == 0 && turn * kSpacing >= rows) break;
       const auto* from = hopper::strided(x, sources[turn], length);
       MOE_UNROLL
-      for (int block = 0; block < Depth / 64; block++) {
+      for (int block = 0; block < BK / 64; block++) {
         const bool in_k = !S::kRagged || first_k + 64 * block + 8 * piece < length;
-        hopper::copy_async<16>(to + (block * S::kRows + turn * kSpacing) * 128, from + 64 * block,
+        hopper::copy_async<16>(to + (block * S::kBM + turn * kSpacing) * 128, from + 64 * block,
                                in_k ? 16 : 0);
       }
     }

@@ -1,9 +1,9 @@
 // The cuda engine on Hopper. Packed codes and rows of x stream through shared memory, and weights
 // are decoded into registers. The weights are wgmma's tall operand, so a tile can be as few as
-// eight rows of x. Threadgroups stay, so that one tile's copies overlap the last one's products.
+// eight rows of x. Threadgroups stay, so that one tile's copies overlap the last one's matmuls.
 #pragma once
 
-#include "cuda/feed.h"
+#include "cuda/producer.h"
 #include "cuda/reader.h"
 
 namespace moe {
@@ -16,56 +16,56 @@ struct QuickMath {
   MOE_FUNC static float divide(float top, float bottom) { return __fdividef(top, bottom); }
 };
 
-// `Ways` warpgroups share each step of each 64 lines, and `Copiers` more threads feed them.
-// `LineAlignment` is the power of two, up to 16, that divides the bytes of every line. K is
-// `Ragged` if `MostDepth` does not divide it.
-template <typename XType, int Rows, int Lines, int MostDepth, int Copiers, int Ways, int Resident,
-          int Bytes, int LineAlignment, bool Ragged, bool EvenColumns>
+// `SplitK` warpgroups share each step of each 64 weight rows, and `Producers` more threads feed
+// them. `RowAlignment` is the power of two, up to 16, that divides the bytes of every weight row. K
+// is `Ragged` if `MostBK` does not divide it.
+template <typename XType, int BM, int BN, int MostBK, int Producers, int SplitK, int Occupancy,
+          int Bytes, int RowAlignment, bool Ragged, bool EvenColumns>
 struct WgmmaEngine {
   using X = XType;
-  static constexpr int kRows = Rows;
-  static constexpr int kRowStep = Rows <= 16 ? 8 : 16;
-  static constexpr int kLines = Lines;
-  static constexpr int kMultipliers = 2 * Lines * Ways;
-  static constexpr int kCopiers = Copiers;
-  static constexpr int kThreads = kMultipliers + Copiers;
-  static constexpr int kBytes = Bytes - (Ways - 1) * Lines * Rows * sizeof(float);
-  static constexpr int kLineAlignment = LineAlignment;
+  static constexpr int kBM = BM;
+  static constexpr int kRowStep = BM <= 16 ? 8 : 16;
+  static constexpr int kBN = BN;
+  static constexpr int kConsumers = 2 * BN * SplitK;
+  static constexpr int kProducers = Producers;
+  static constexpr int kThreads = kConsumers + Producers;
+  static constexpr int kBytes = Bytes - (SplitK - 1) * BN * BM * sizeof(float);
+  static constexpr int kRowAlignment = RowAlignment;
   static constexpr bool kRagged = Ragged;
   static constexpr bool kTakesManyTiles = true;
   static constexpr int kStagedVectors = 1;
-  // Copiers hand their spare registers to the sums of a tall tile.
-  static constexpr bool kTradesRegisters = Rows > 128;
-  static constexpr int kCopierRegisters = 56;
-  static constexpr int kMultiplierRegisters =
-      (65536 / kThreads / 8 * 8 * kThreads - kCopierRegisters * Copiers) / kMultipliers / 8 * 8;
-  static_assert(MostDepth % 64 == 0 && Lines % 64 == 0, "whole swizzled rows and warpgroups");
-  static_assert(!kTradesRegisters || (Resident == 1 && Copiers == 128), "warpgroups trade");
+  // Producers hand their spare registers to the sums of a tall tile.
+  static constexpr bool kTradesRegisters = BM > 128;
+  static constexpr int kProducerRegisters = 56;
+  static constexpr int kConsumerRegisters =
+      (65536 / kThreads / 8 * 8 * kThreads - kProducerRegisters * Producers) / kConsumers / 8 * 8;
+  static_assert(MostBK % 64 == 0 && BN % 64 == 0, "whole swizzled rows and warpgroups");
+  static_assert(!kTradesRegisters || (Occupancy == 1 && Producers == 128), "warpgroups trade");
 
   // Deeper steps cost less, but three of them should fit.
-  template <typename P, int Depth = MostDepth>
+  template <typename P, int BK = MostBK>
   MOE_FUNC static auto deepest_ring() {
-    if constexpr (Ring<WgmmaEngine, P, Depth>::kStages >= (Depth > 64 ? 3 : 2)) {
-      return Ring<WgmmaEngine, P, Depth>{};
+    if constexpr (Ring<WgmmaEngine, P, BK>::kStages >= (BK > 64 ? 3 : 2)) {
+      return Ring<WgmmaEngine, P, BK>{};
     } else {
-      static_assert(Depth > 64, "too little shared memory for this tile");
-      return deepest_ring<P, Depth / 2>();
+      static_assert(BK > 64, "too little shared memory for this tile");
+      return deepest_ring<P, BK / 2>();
     }
   }
 
   template <typename P>
   MOE_FUNC static void run(const Job<P>& job, int simd, int lane) {
     // The host does not know how many multiprocessors there are, and launches for the most.
-    const uint groups = min(gridDim.x, Resident * hopper::multiprocessors());
+    const uint groups = min(gridDim.x, Occupancy * hopper::multiprocessors());
     if (blockIdx.x >= groups) return;
     auto ring = deepest_ring<P>();
     ring.open();
-    constexpr int kSimds = kMultipliers / kSimdSize;
+    constexpr int kSimds = kConsumers / kSimdSize;
     if (simd >= kSimds) {
-      if constexpr (kTradesRegisters) hopper::give_registers<kCopierRegisters>();
-      feed(ring, job, groups, threadIdx.x - kMultipliers);
+      if constexpr (kTradesRegisters) hopper::give_registers<kProducerRegisters>();
+      produce(ring, job, groups, threadIdx.x - kConsumers);
     } else {
-      if constexpr (kTradesRegisters) hopper::take_registers<kMultiplierRegisters>();
+      if constexpr (kTradesRegisters) hopper::take_registers<kConsumerRegisters>();
       job.zero_dropped_slots(blockIdx.x * kSimds + simd, groups * kSimds, lane);
       while (true) {
         ring.await_filled();
@@ -76,43 +76,43 @@ struct WgmmaEngine {
     }
   }
 
-  // A shorter product takes less time. Each height takes time to compile, and an expert's rows are
+  // A shorter matmul takes less time. Each height takes time to compile, and an expert's rows are
   // shared evenly, so a tall tile has few heights in its lower half.
   template <int Count, typename P, typename Stages>
   MOE_FUNC static void run_shortest(const Job<P>& job, TilePlace place, Stages& ring) {
-    if constexpr (Rows > 96 && Count <= Rows / 2 && Count % 48 != 0) {
+    if constexpr (BM > 96 && Count <= BM / 2 && Count % 48 != 0) {
       run_shortest<Count + kRowStep>(job, place, ring);
     } else {
-      if constexpr (Count < Rows) {
+      if constexpr (Count < BM) {
         if (place.rows > Count) return run_shortest<Count + kRowStep>(job, place, ring);
       }
       float sums[Count / 2] = {};
       multiply<Count>(job.tile(place), ring, sums);
-      if (gather_ways<Count, Stages>(sums)) store<Count>(job, place, sums);
+      if (reduce_split_k<Count, Stages>(sums)) store<Count>(job, place, sums);
     }
   }
 
   template <int Count, typename P, typename Stages>
   MOE_FUNC static void multiply(const Tile<P>& tile, Stages& ring, float (&sums)[Count / 2]) {
-    constexpr int kDepth = Stages::kDepth;
-    const uint index = hopper::thread_index() / 4 % (Lines / 2);
-    const uint way = Ways == 1 ? 0 : __shfl_sync(~0u, threadIdx.x / (2 * Lines), 0);
-    constexpr int kSlice = kDepth / Ways;
+    constexpr int kBK = Stages::kBK;
+    const uint index = hopper::thread_index() / 4 % (BN / 2);
+    const uint split = SplitK == 1 ? 0 : __shfl_sync(~0u, threadIdx.x / (2 * BN), 0);
+    constexpr int kSlice = kBK / SplitK;
     constexpr bool kLifts = kCanLift<X, typename P::Gate> && kCanLift<X, typename P::Up>;
 
     hopper::pin(sums);
-    __builtin_assume(tile.inner > 0);
+    __builtin_assume(tile.K > 0);
 #pragma unroll 1
-    for (int first_k = 0; first_k < tile.inner; first_k += kDepth) {
+    for (int first_k = 0; first_k < tile.K; first_k += kBK) {
       ring.await_filled();
       hopper::publish_copies();
       ring.enter_step(first_k);
       // Odd cases get a short loop of their own, which keeps branches out of the usual one.
-      const int begin = first_k + way * kSlice;
-      const bool is_whole = !Ragged || begin + kSlice <= tile.inner;
+      const int begin = first_k + split * kSlice;
+      const bool is_whole = !Ragged || begin + kSlice <= tile.K;
       if (!is_whole || !add_slice<Count, kSlice, kLifts>(tile, ring, index, begin, sums)) {
 #pragma unroll 1
-        for (int k = begin; k < min(begin + kSlice, tile.inner); k += 64) {
+        for (int k = begin; k < min(begin + kSlice, tile.K); k += 64) {
           add_slice<Count, 64, false>(tile, ring, index, k, sums);
         }
       }
@@ -125,18 +125,18 @@ struct WgmmaEngine {
   template <int Count, int Slice, bool Lifts, typename P, typename Stages>
   MOE_FUNC static bool add_slice(const Tile<P>& tile, const Stages& ring, uint index, uint first_k,
                                  float (&sums)[Count / 2]) {
-    constexpr int kDepth = Stages::kDepth;
+    constexpr int kBK = Stages::kBK;
     static_assert(Slice % 64 == 0, "whole blocks of x");
-    const LineReader<WgmmaEngine, typename P::Gate, kDepth, Stages::kSpan, Slice, Lifts> first(
-        first_side(tile), index, ring.codes(), ring.scales(), first_k);
-    const LineReader<WgmmaEngine, typename P::Up, kDepth, Stages::kSpan, Slice, Lifts> second(
-        second_side(tile), index, ring.codes() + Stages::FirstCodes::kBytes,
+    const RowReader<WgmmaEngine, typename P::Gate, kBK, Stages::kSpan, Slice, Lifts> first(
+        first_half(tile), index, ring.codes(), ring.scales(), first_k);
+    const RowReader<WgmmaEngine, typename P::Up, kBK, Stages::kSpan, Slice, Lifts> second(
+        second_half(tile), index, ring.codes() + Stages::FirstCodes::kBytes,
         ring.scales() + Stages::FirstScales::kBytes, first_k);
     if (Lifts && hopper::any_in_warpgroup(first.has_large_scale || second.has_large_scale))
       return false;
-    const uint first_block = Slice == kDepth ? 0 : first_k % kDepth / 64;
+    const uint first_block = Slice == kBK ? 0 : first_k % kBK / 64;
     const ulong x =
-        hopper::swizzled_rows(hopper::shared_address(ring.x()) + first_block * Rows * 128);
+        hopper::swizzled_rows(hopper::shared_address(ring.x()) + first_block * BM * 128);
 
     // Two sets of registers: one is decoded while the matrix units read the other.
     uint decoded[2][2][4];
@@ -145,37 +145,38 @@ struct WgmmaEngine {
       auto& own = decoded[k / 32 % 2];
       first.decode(k, 0, own);
       second.decode(k, 1, own);
-      const ulong own_x = x + (k / 64 * Rows * 128 + k % 64 * 2) / 16;
+      const ulong own_x = x + (k / 64 * BM * 128 + k % 64 * 2) / 16;
       hopper::pin(own);
-      hopper::begin_products();
+      hopper::begin_wgmma();
       hopper::multiply<X, Count>(sums, own[0], own_x);
       hopper::multiply<X, Count>(sums, own[1], own_x + 2);
-      hopper::commit_products();
-      hopper::await_products<1>();
+      hopper::commit_wgmma();
+      hopper::await_wgmma<1>();
     }
     // Other warpgroups keep the matrix units busy meanwhile.
-    hopper::await_products<0>();
+    hopper::await_wgmma<0>();
     return true;
   }
 
-  // Adds the other ways' sums to the first's, in order. True for the threads that then hold them.
+  // Adds the other split_k' sums to the first's, in order. True for the threads that then hold
+  // them.
   template <int Count, typename Stages>
-  MOE_FUNC static bool gather_ways(float (&sums)[Count / 2]) {
-    if constexpr (Ways == 1) return true;
-    constexpr int kPerWay = 2 * Lines;
-    float* shares = reinterpret_cast<float*>(Stages::memory() + kBytes) + threadIdx.x % kPerWay;
-    const int way = threadIdx.x / kPerWay;
+  MOE_FUNC static bool reduce_split_k(float (&sums)[Count / 2]) {
+    if constexpr (SplitK == 1) return true;
+    constexpr int kPerSplit = 2 * BN;
+    float* shares = reinterpret_cast<float*>(Stages::memory() + kBytes) + threadIdx.x % kPerSplit;
+    const int split = threadIdx.x / kPerSplit;
     MOE_UNROLL
     for (int i = 0; i < Count / 2; i++) {
-      if (way != 0) shares[((way - 1) * Count / 2 + i) * kPerWay] = sums[i];
+      if (split != 0) shares[((split - 1) * Count / 2 + i) * kPerSplit] = sums[i];
     }
-    hopper::meet<kMultipliers>();
+    hopper::meet<kConsumers>();
     MOE_UNROLL
-    for (int i = 0; i < (Ways - 1) * Count / 2; i++) {
-      if (way == 0) sums[i % (Count / 2)] += shares[i * kPerWay];
+    for (int i = 0; i < (SplitK - 1) * Count / 2; i++) {
+      if (split == 0) sums[i % (Count / 2)] += shares[i * kPerSplit];
     }
-    hopper::meet<kMultipliers>();
-    return way == 0;
+    hopper::meet<kConsumers>();
+    return split == 0;
   }
 
   // In two rows of every eight, a lane holds a gate and its up, or else two adjacent columns.
@@ -185,7 +186,7 @@ struct WgmmaEngine {
     const Tile<P> tile = job.tile(place);
     const uint own_thread = hopper::thread_index();
     const int lane = own_thread % kSimdSize;
-    const int column = tile.first_column + own_thread / 4 * (2 / P::kSides);
+    const int column = tile.first_column + own_thread / 4 * (2 / P::kProjections);
 
     int out_rows[ceil_div(Count, kSimdSize)];
     float factors[ceil_div(Count, kSimdSize)];
@@ -197,7 +198,7 @@ struct WgmmaEngine {
       factors[row / kSimdSize] = slot < 0 ? 1.0f : tile.row_factor(slot);
     }
     const int last = tile.columns - 1;
-    const Finish first = first_side(tile).matrix.finish(min(column, last));
+    const Finish first = first_half(tile).matrix.finish(min(column, last));
     const Finish second = tile.up.finish(min(column + !P::kGated, last));
 
     Out* const out = hopper::kept(tile.out + column);

@@ -1,8 +1,8 @@
 // The vocabulary that every shader shares: its place in the grid, and wide loads and stores.
 #pragma once
 
-#include "metal/portable/grid.h"
-#include "metal/portable/minifloat.h"
+#include "portable/grid.h"
+#include "portable/minifloat.h"
 
 #if defined(__METAL_VERSION__)
 #include <metal_atomic>

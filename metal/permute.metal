@@ -1,6 +1,6 @@
 // Copies rows of any type through a table, and writes zeros where the table names no row.
 #include "metal/common.h"
-#include "metal/portable/routing_params.h"
+#include "portable/routing_params.h"
 
 namespace moe {
 

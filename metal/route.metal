@@ -1,6 +1,6 @@
 // Scores a token's experts and picks the best, with one SIMD group for each token.
 #include "metal/common.h"
-#include "metal/portable/route_params.h"
+#include "portable/route_params.h"
 
 namespace moe {
 

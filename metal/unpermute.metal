@@ -1,6 +1,6 @@
 // Sums each token's rows, weighted or not, in ascending order of slot.
 #include "metal/common.h"
-#include "metal/portable/routing_params.h"
+#include "portable/routing_params.h"
 
 namespace moe {
 

@@ -15,7 +15,7 @@ _DROPPED = re.compile(r"^#pragma once$|^// Copyright.*$", re.MULTILINE)
 
 
 def use_sources(root: Path | None = None) -> None:
-    """Has later ops read `metal/` and `cuda/` from `root`, or from their usual place."""
+    """Has later ops read the shaders from `root`, or from their usual place."""
     installed = Path(_ext.__file__).parent / "shaders"
     roots = [
         root or Path(os.environ.get("MLX_MOE_SHADERS", installed)),

@@ -48,7 +48,7 @@ void def_op(nb::module_& module, const char* name, Arrays (*op)(Builder&, Given.
 
 void bind_engines(nb::module_& module);
 void bind_fp8(nb::module_& module);
-void bind_products(nb::module_& module);
+void bind_matmuls(nb::module_& module);
 void bind_routing(nb::module_& module);
 
 }  // namespace moe

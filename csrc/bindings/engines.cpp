@@ -1,6 +1,6 @@
 #include "csrc/bindings/bindings.h"
+#include "csrc/cpu/matmul.h"
 #include "csrc/cpu/parallel.h"
-#include "csrc/cpu/product.h"
 #include "csrc/launch/cuda_source.h"
 #include "csrc/primitives/dense.h"
 #include "csrc/primitives/gradient.h"
@@ -45,20 +45,20 @@ void bind_plans(nb::module_& module) {
       .value("mma", Loop::mma)
       .value("wgmma", Loop::wgmma);
   nb::class_<Tile>(module, "Tile")
-      .def(nb::init<Loop, int, int, int, int, int, int>(), "loop"_a = Loop::direct, "rows"_a = 0,
-           "lines"_a = 0, "depth"_a = 0, "resident"_a = 0, "copiers"_a = 0, "ways"_a = 0)
+      .def(nb::init<Loop, int, int, int, int, int, int>(), "loop"_a = Loop::direct, "bm"_a = 0,
+           "bn"_a = 0, "bk"_a = 0, "occupancy"_a = 0, "producers"_a = 0, "split_k"_a = 0)
       .def_ro("loop", &Tile::loop)
-      .def_ro("rows", &Tile::rows)
-      .def_ro("lines", &Tile::lines)
-      .def_ro("depth", &Tile::depth)
-      .def_ro("resident", &Tile::resident)
-      .def_ro("copiers", &Tile::copiers)
-      .def_ro("ways", &Tile::ways)
+      .def_ro("bm", &Tile::bm)
+      .def_ro("bn", &Tile::bn)
+      .def_ro("bk", &Tile::bk)
+      .def_ro("occupancy", &Tile::occupancy)
+      .def_ro("producers", &Tile::producers)
+      .def_ro("split_k", &Tile::split_k)
       .def("__repr__", [](const Tile& tile) {
         const std::string loop = nb::cast<std::string>(nb::cast(tile.loop).attr("name"));
         std::string sizes;
         for (const int size :
-             {tile.rows, tile.lines, tile.depth, tile.resident, tile.copiers, tile.ways}) {
+             {tile.bm, tile.bn, tile.bk, tile.occupancy, tile.producers, tile.split_k}) {
           if (size != 0) sizes += (sizes.empty() ? "-" : "x") + std::to_string(size);
         }
         return loop + sizes;

@@ -12,13 +12,13 @@ namespace moe {
 struct Problem {
   EngineKind engine;
   int64_t slots;
-  int run;  // Consecutive slots that share an expert whatever the ids.
+  int segment;  // Consecutive slots that share an expert whatever the ids.
   int experts;
   int slots_per_token;  // A token's slots have different experts, so one token shares no weights.
-  int64_t weights;      // Of one expert, in all the op's products.
-  int lines;            // Weight lines per expert, in the op's first product.
+  int64_t weights;      // Of one expert, in all the op's matmuls.
+  int w_rows;           // Weight rows per expert, in the op's first matmul.
   bool is_float32;
-  bool lines_are_columns;
+  bool transpose;
   bool allows_tf32;
   bool has_wgmma;
 };
@@ -38,13 +38,12 @@ int choose_sort_chunk(int slots, int experts, bool counts_first);
 int choose_copy_span(int sources, int rows, int row_bytes);
 
 struct Split {
-  int slot_ways;
-  int k_ways;
+  int split_slots;
+  int split_k;
 };
 
 // How the SIMD groups of a direct kernel share one of its `groups` threadgroups.
-Split choose_split(const ProductParams& p, const Format& format, bool lines_are_columns,
-                   int64_t groups);
+Split choose_split(const MatmulParams& p, const Format& format, bool transpose, int64_t groups);
 
 int choose_band(int rows_per_expert, const Tile& tile);
 

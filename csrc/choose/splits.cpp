@@ -2,8 +2,8 @@
 #include <bit>
 
 #include "csrc/choose/choose.h"
-#include "metal/portable/routing_params.h"
-#include "metal/portable/tiles.h"
+#include "portable/routing_params.h"
+#include "portable/tiles.h"
 
 namespace moe {
 
@@ -26,23 +26,22 @@ int choose_copy_span(int sources, int rows, int row_bytes) {
       std::min<uint64_t>(row_bytes, std::max(std::bit_floor(kCacheBytes / sources), kNarrowest)));
 }
 
-Split choose_split(const ProductParams& p, const Format& format, bool lines_are_columns,
-                   int64_t groups) {
+Split choose_split(const MatmulParams& p, const Format& format, bool transpose, int64_t groups) {
   // More SIMD groups hide more latency, until the launch fills any GPU without them.
-  const int most = groups >= 512 ? kMostMatvecSimds / 2 : kMostMatvecSimds;
-  if (!lines_are_columns) return {1, most};
+  const int most = groups >= 512 ? kMostGemvSimds / 2 : kMostGemvSimds;
+  if (!transpose) return {1, most};
 
-  const int run = format.bits == 8 || format.group == 16 ? 16 : 32;
-  const int steps = std::max(1, (p.inner + kLanesPerLine * run - 1) / (kLanesPerLine * run));
+  const int pack = format.bits == 8 || format.group == 16 ? 16 : 32;
+  const int steps = std::max(1, (p.K + kLanesPerRow * pack - 1) / (kLanesPerRow * pack));
   const int slots = std::max(1, p.slots_per_output);
   Split best{1, 1};
   double best_cost = 0;
-  for (int slot_ways = 1; slot_ways <= std::min(most, slots); slot_ways++) {
-    for (int k_ways = 1; k_ways <= std::min(most / slot_ways, steps); k_ways++) {
+  for (int split_slots = 1; split_slots <= std::min(most, slots); split_slots++) {
+    for (int split_k = 1; split_k <= std::min(most / split_slots, steps); split_k++) {
       // Steps that the slowest SIMD group takes, each new slot counting as half a step.
       const double cost =
-          (slots + slot_ways - 1) / slot_ways * ((steps + k_ways - 1) / k_ways + 0.5);
-      if (best_cost == 0 || cost < best_cost) best = {slot_ways, k_ways}, best_cost = cost;
+          (slots + split_slots - 1) / split_slots * ((steps + split_k - 1) / split_k + 0.5);
+      if (best_cost == 0 || cost < best_cost) best = {split_slots, split_k}, best_cost = cost;
     }
   }
   return best;

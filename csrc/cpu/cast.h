@@ -2,7 +2,7 @@
 #pragma once
 
 #include "csrc/cpu/scratch.h"
-#include "metal/portable/cast.h"
+#include "portable/cast.h"
 
 namespace moe::cpu {
 

@@ -20,8 +20,8 @@ namespace {
 
 constexpr int kMaxThreads = 1024;
 
-// Long enough to bridge the gap between two products of one token, since waking a sleeping thread
-// takes as long as a small product.
+// Long enough to bridge the gap between two matmuls of one token, since waking a sleeping thread
+// takes as long as a small matmul.
 constexpr std::chrono::microseconds kSpinTime{500};
 
 int usable_cores() {

@@ -1,8 +1,8 @@
 // Routing on the CPU. The parameter structs give the formulas.
 #pragma once
 
-#include "metal/portable/route_params.h"
-#include "metal/portable/routing_params.h"
+#include "portable/route_params.h"
+#include "portable/routing_params.h"
 
 namespace moe::cpu {
 

@@ -5,15 +5,15 @@
 namespace moe::cpu {
 
 // One thread's working memory. It outlives a task, since fresh pages cost more than a small
-// product.
+// matmul.
 class Scratch {
  public:
   enum Use {
     row,
     x,
     x_sums,
-    strays,
-    stray_starts,
+    outliers,
+    outlier_starts,
     codes,
     scales,
     biases,

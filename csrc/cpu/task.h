@@ -1,8 +1,8 @@
-// What the planner hands to a kernel. Only plain data crosses this line: a kernel is compiled with
-// wider instructions, and the linker could give its copy of an inline function to everyone.
+// What the planner hands to a kernel. Only plain data crosses this weight row: a kernel is compiled
+// with wider instructions, and the linker could give its copy of an inline function to everyone.
 #pragma once
 
-#include "csrc/cpu/product.h"
+#include "csrc/cpu/matmul.h"
 #include "csrc/cpu/scratch.h"
 
 namespace moe::cpu {
@@ -25,7 +25,7 @@ struct Batch {
 // A range of columns for some batches, which run in order. Where slots are summed, the batches hold
 // every kept slot of the outputs named here.
 struct Task {
-  const Product* product;
+  const Matmul* matmul;
   const Projection* up;
   const Projection* gate;  // Or null.
   const Batch* batches;

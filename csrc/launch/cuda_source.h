@@ -21,7 +21,7 @@ inline CudaSource cuda_source(const Kernel& kernel, int buffers) {
   const std::string function = "custom_kernel_" + kernel.name;
   const std::string header = kernel.source + "\n#define " + function + " __launch_bounds__(" +
                              std::to_string(shader.most_threads) +
-                             (shader.resident ? ", " + std::to_string(shader.resident) : "") +
+                             (shader.occupancy ? ", " + std::to_string(shader.occupancy) : "") +
                              ") " + function + "\n";
   std::string body = "#undef " + function + "\nusing namespace moe;\nmoe::" + shader.entry + "(";
   for (int index = 0; index < buffers; index++) {

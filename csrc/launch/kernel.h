@@ -15,7 +15,7 @@ struct Shader {
   const char* engine_file;  // Null unless the entry point takes an engine.
   std::string entry;        // The template-id.
   int most_threads;
-  int resident = 0;       // CUDA only: threadgroups that must fit on a multiprocessor, if any.
+  int occupancy = 0;      // CUDA only: threadgroups that must fit on a multiprocessor, if any.
   int dynamic_bytes = 0;  // CUDA only: shared memory beyond the shader's own variables.
 };
 

@@ -6,9 +6,9 @@
 #include <vector>
 
 #include "csrc/launch/kernel.h"
-#include "metal/portable/grid.h"
 #include "mlx/array.h"
 #include "mlx/stream.h"
+#include "portable/grid.h"
 
 namespace moe {
 

@@ -1,5 +1,5 @@
 #include "csrc/ops/ops.h"
-#include "metal/portable/cast.h"
+#include "portable/cast.h"
 
 namespace moe {
 

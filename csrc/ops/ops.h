@@ -4,7 +4,7 @@
 
 #include "csrc/choose/choose.h"
 #include "csrc/ops/weights.h"
-#include "metal/portable/route_params.h"
+#include "portable/route_params.h"
 
 namespace moe {
 
@@ -63,7 +63,7 @@ Arrays unpermute_gradient(Builder& builder, const mx::array& rows, const mx::arr
                           const mx::array& weights, const mx::array& cotangent);
 
 // What the chooser needs to know about this machine, with sizes left at zero.
-Problem problem_for(EngineKind engine, mx::Dtype type, bool lines_are_columns);
+Problem problem_for(EngineKind engine, mx::Dtype type, bool transpose);
 
 // Sets the builder's plan, and sorts the slots if the plan says so.
 MaybeArray plan_and_sort(Builder& builder, const SlotArrays& slots, Problem problem);

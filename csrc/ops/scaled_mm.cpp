@@ -1,22 +1,22 @@
-// FP8 activations are widened in one pass, and then take the same product as any others.
+// FP8 activations are widened in one pass, and then take the same matmul as any others.
 #include "csrc/ops/ops.h"
 #include "mlx/ops.h"
 
 namespace moe {
 namespace {
 
-// Given one scale for each `size` lines, as [..., blocks], returns one for each line.
-mx::array for_each_line(const mx::array& scales, int size, int lines, mx::Stream s) {
+// Given one scale for each `size` weight rows, as [..., blocks], returns one for each weight row.
+mx::array for_each_row(const mx::array& scales, int size, int w_rows, mx::Stream s) {
   if (size == 1) return scales;
-  return mx::take(scales, mx::floor_divide(mx::arange(lines, s), mx::array(size), s), -1, s);
+  return mx::take(scales, mx::floor_divide(mx::arange(w_rows, s), mx::array(size), s), -1, s);
 }
 
 // With one block along K, the loop multiplies the codes' exact values, and the epilogue scales.
 void move_scales_to_epilogue(Matrix& b, mx::Stream s) {
   const mx::array by_block = mx::reshape(b.scales, {b.experts, -1}, s);
-  b.global_scale = for_each_line(by_block, b.params.lines_per_scale, b.lines, s);
+  b.global_scale = for_each_row(by_block, b.params.rows_per_scale, b.w_rows, s);
   b.scales = mx::array({1.0f});
-  b.params = {.lines_per_scale = 1, .has_global_scale = kScalePerColumn};
+  b.params = {.rows_per_scale = 1, .has_global_scale = kScalePerColumn};
 }
 
 }  // namespace
@@ -29,7 +29,7 @@ Arrays scaled_mm(Builder& builder, const mx::array& a, const MaybeArray& a_scale
   const mx::Stream s = builder.stream;
   check_matrix(op, a, "a");
   const int rows = checked_range(op, a.shape(0), 0, kMostSlots, "the height of a");
-  const int inner = a.shape(1);
+  const int K = a.shape(1);
   if (a_scales.has_value() != given_a_block.has_value()) {
     refuse(op, a_scales ? "a_block" : "a_scales",
            " is None, but a_scales and a_block need each other");
@@ -42,23 +42,23 @@ Arrays scaled_mm(Builder& builder, const mx::array& a, const MaybeArray& a_scale
   } else {
     check_float(op, a.dtype(), "a, which has no a_scales,");
   }
-  if (b.ndim() != (indices ? 3 : 2) || b.shape(-1) != inner) {
+  if (b.ndim() != (indices ? 3 : 2) || b.shape(-1) != K) {
     refuse(op, "b has shape ", b.shape(), ", but a of shape ", a.shape(),
-           indices ? " with indices needs (E, N, " : " without indices needs (N, ", inner, ")");
+           indices ? " with indices needs (E, N, " : " without indices needs (N, ", K, ")");
   }
   const Weights weights{
       .weight = b, .scales = b_scales, .mode = "fp8", .block = b_block, .preshuffled = preshuffled};
-  Matrix matrix = checked_matrix({op, "", "b", "b_"}, weights, inner, builder);
+  Matrix matrix = checked_matrix({op, "", "b", "b_"}, weights, K, builder);
   if (indices) {
     check_ids(op, *indices, "indices");
     check_shape(op, *indices, {rows}, "indices");
   }
   check_float(op, type, "dtype");
   if (builder.engine.kind == EngineKind::stock) return {};
-  if (a.size() == 0 || b.size() == 0) return {mx::zeros({rows, matrix.lines}, type, s)};
+  if (a.size() == 0 || b.size() == 0) return {mx::zeros({rows, matrix.w_rows}, type, s)};
 
-  const bool scales_rows_last = a_scales && a_block.columns >= inner;
-  const bool scales_columns_last = b_block.second >= inner;
+  const bool scales_rows_last = a_scales && a_block.columns >= K;
+  const bool scales_columns_last = b_block.second >= K;
   if (scales_columns_last) move_scales_to_epilogue(matrix, s);
   mx::array x = a;
   if (a_scales) {
@@ -68,13 +68,13 @@ Arrays scaled_mm(Builder& builder, const mx::array& a, const MaybeArray& a_scale
     x = decode(builder, a, scales_rows_last ? std::nullopt : a_scales, a_block,
                is_exact || type == mx::bfloat16 ? mx::bfloat16 : mx::float32);
   }
-  pad_to_runs(x, s);
-  pad_to_runs(matrix, s);
+  pad_to_packs(x, s);
+  pad_to_packs(matrix, s);
 
   // A row's scale is its routing weight, as if it were a token with one slot.
   MaybeArray ids = indices, row_scales;
   if (scales_rows_last) {
-    const mx::array by_row = for_each_line(mx::flatten(*a_scales, s), a_block.rows, rows, s);
+    const mx::array by_row = for_each_row(mx::flatten(*a_scales, s), a_block.rows, rows, s);
     row_scales = mx::expand_dims(by_row, 1, s);
     x = mx::expand_dims(x, 1, s);
     if (ids) ids = mx::expand_dims(*ids, 1, s);
@@ -83,8 +83,8 @@ Arrays scaled_mm(Builder& builder, const mx::array& a, const MaybeArray& a_scale
                          .ids = ids ? MaybeArray(readable_ids(*ids, builder)) : std::nullopt,
                          .layout = {matrix.experts, 1}};
   Problem problem = problem_for(builder.engine.kind, slots.x->dtype(), true);
-  problem.weights = int64_t(matrix.lines) * inner;
-  problem.lines = matrix.lines;
+  problem.weights = int64_t(matrix.w_rows) * K;
+  problem.w_rows = matrix.w_rows;
   const auto table = plan_and_sort(builder, slots, problem);
   return {multiply(builder, slots, table, matrix, nullptr, row_scales, {.out_type = type})};
 }

@@ -6,7 +6,7 @@
 namespace moe {
 namespace {
 
-constexpr int kRun = 16;
+constexpr int kPack = 16;
 
 struct Mode {
   std::string_view name;
@@ -67,12 +67,12 @@ void check_scales(const WeightNames& names, Matrix& matrix, const Weights& w, mx
            " of shape ", w.weight.shape(), " with bits=", matrix.format.bits,
            " and group_size=", matrix.format.group, " needs ", shape);
   }
-  const int64_t per_expert = int64_t(matrix.lines) * shape.back();
+  const int64_t per_expert = int64_t(matrix.w_rows) * shape.back();
   matrix.params = {.expert_stride = checked_range(op, per_expert, 0, INT_MAX,
                                                   "an expert's count of ", prefix, "scales"),
-                   .line_stride = shape.back(),
+                   .row_stride = shape.back(),
                    .group_stride = 1,
-                   .lines_per_scale = 1};
+                   .rows_per_scale = 1};
 
   if (matrix.format.code != Code::integer) {
     if (w.scales.dtype() != mx::uint8) {
@@ -90,7 +90,7 @@ void check_scales(const WeightNames& names, Matrix& matrix, const Weights& w, mx
   matrix.format.scale = element_of(type);
 }
 
-// MLX's own formats: the format, and the count of codes in a line.
+// MLX's own formats: the format, and the count of codes in a weight row.
 std::pair<Format, int64_t> checked_packed(const WeightNames& names, const Weights& w,
                                           std::optional<int> length) {
   const auto& [op, prefix, weight, scales_prefix] = names;
@@ -103,13 +103,13 @@ std::pair<Format, int64_t> checked_packed(const WeightNames& names, const Weight
   if (w.weight.dtype() != mx::uint32) {
     refuse(op, prefix, weight, " has type ", w.weight.dtype(), ", but needs uint32");
   }
-  const int64_t line_bits = int64_t(w.weight.shape(-1)) * 32;
-  if (line_bits % (format.bits * format.group) != 0) {
+  const int64_t row_bits = int64_t(w.weight.shape(-1)) * 32;
+  if (row_bits % (format.bits * format.group) != 0) {
     refuse(op, prefix, weight, " has shape ", w.weight.shape(),
            ", but needs rows of whole groups: ", format.group, " codes of ", format.bits,
            " bits each");
   }
-  return {format, line_bits / format.bits};
+  return {format, row_bits / format.bits};
 }
 
 std::pair<Format, int64_t> checked_fp8(const WeightNames& names, const Weights& w) {
@@ -119,9 +119,9 @@ std::pair<Format, int64_t> checked_fp8(const WeightNames& names, const Weights& 
   check_codes(op, w.weight, prefix, weight);
   const BlockShape block = checked_block(op, *w.block, scales_prefix, "block");
   const int length = w.weight.shape(-1);
-  if (block.columns < length && block.columns % kRun != 0) {
+  if (block.columns < length && block.columns % kPack != 0) {
     refuse(op, scales_prefix, "block is ", mx::Shape{block.rows, block.columns},
-           ", but its second size needs to be a multiple of ", kRun, ", or to cover all ", length,
+           ", but its second size needs to be a multiple of ", kPack, ", or to cover all ", length,
            " inputs");
   }
   check_block_scales(op, w.scales, w.weight, block, w.preshuffled, scales_prefix, "scales");
@@ -130,7 +130,7 @@ std::pair<Format, int64_t> checked_fp8(const WeightNames& names, const Weights& 
   if (w.group_size && *w.group_size != w.block->second) {
     refuse(op, prefix, "group_size is ", *w.group_size, ", but the block needs ", w.block->second);
   }
-  // One block along the line has no stride, so any group will do.
+  // One block along the weight row has no stride, so any group will do.
   const int group = block.columns < length ? block.columns & -block.columns : 128;
   return {{Code::e4m3, 8, group, Element::float32}, length};
 }
@@ -147,11 +147,11 @@ void locate_block_scales(const WeightNames& names, Matrix& matrix, const Weights
   matrix.params = {
       .expert_stride = checked_range(names.op, int64_t(matrix.scales.shape(-2)) * width, 0, INT_MAX,
                                      "an expert's count of ", names.scales_prefix, "scales"),
-      .line_stride = w.preshuffled ? 1 : width,
+      .row_stride = w.preshuffled ? 1 : width,
       .group_stride = !has_groups     ? 0
                       : w.preshuffled ? width
                                       : 1,
-      .lines_per_scale = block.rows};
+      .rows_per_scale = block.rows};
 }
 
 }  // namespace
@@ -177,8 +177,8 @@ Matrix checked_matrix(const WeightNames& names, const Weights& w, std::optional<
                 .format = format,
                 .experts = checked_range(op, experts, 0, kMostExperts, "the count of experts in ",
                                          prefix, weight),
-                .lines = checked_range(op, w.weight.shape(-2), 0, kMostWidth, "the height of ",
-                                       prefix, weight),
+                .w_rows = checked_range(op, w.weight.shape(-2), 0, kMostWidth, "the height of ",
+                                        prefix, weight),
                 .length = checked_range(op, codes, 0, kMostWidth, "the width of ", prefix, weight)};
   (is_fp8 ? locate_block_scales : check_scales)(names, matrix, w, builder.stream);
 
@@ -202,16 +202,16 @@ Matrix checked_matrix(const WeightNames& names, const Weights& w, std::optional<
   return matrix;
 }
 
-void pad_to_runs(mx::array& array, mx::Stream stream) {
-  const int missing = -array.shape(-1) & (kRun - 1);
+void pad_to_packs(mx::array& array, mx::Stream stream) {
+  const int missing = -array.shape(-1) & (kPack - 1);
   if (missing == 0) return;
   array = mx::pad(array, {int(array.ndim()) - 1}, {0}, {missing}, mx::array(0, array.dtype()),
                   "constant", stream);
 }
 
-void pad_to_runs(Matrix& matrix, mx::Stream stream) {
-  if (matrix.length % kRun == 0) return;
-  pad_to_runs(matrix.codes, stream);
+void pad_to_packs(Matrix& matrix, mx::Stream stream) {
+  if (matrix.length % kPack == 0) return;
+  pad_to_packs(matrix.codes, stream);
   matrix.length = matrix.codes.shape(-1);
 }
 

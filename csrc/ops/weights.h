@@ -1,7 +1,7 @@
 #pragma once
 
 #include "csrc/ops/blocks.h"
-#include "csrc/primitives/product.h"
+#include "csrc/primitives/matmul.h"
 
 namespace moe {
 
@@ -27,14 +27,14 @@ struct WeightNames {
   const char* scales_prefix = prefix;  // Of FP8's "scales" and "block".
 };
 
-// A group size or bit width that is not given follows from `length`, the codes in a line. Without
-// that, it is the mode's default.
+// A group size or bit width that is not given follows from `length`, the codes in a weight row.
+// Without that, it is the mode's default.
 Matrix checked_matrix(const WeightNames& names, const Weights& weights, std::optional<int> length,
                       const Builder& builder);
 
-// The kernels take lines in runs of 16 codes. These pad the last axis with zeros where it ends
-// inside a run, which among weights only FP8's can.
-void pad_to_runs(mx::array& array, mx::Stream stream);
-void pad_to_runs(Matrix& matrix, mx::Stream stream);
+// The kernels take weight rows in packs of 16 codes. These pad the last axis with zeros where it
+// ends inside a pack, which among weights only FP8's can.
+void pad_to_packs(mx::array& array, mx::Stream stream);
+void pad_to_packs(Matrix& matrix, mx::Stream stream);
 
 }  // namespace moe

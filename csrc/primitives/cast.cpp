@@ -59,7 +59,7 @@ struct Cast {
             : template_id(method() == Method::flat ? "cast_flat" : "cast_tall", x, gated);
     Shader shader{"metal/cast.metal", nullptr, entry, kCastThreads};
     // Left alone, NVIDIA's compiler keeps the tile widened, and too few threadgroups overlap.
-    if (method() == Method::tall && !gated && in[kX]->itemsize() < 4) shader.resident = 3;
+    if (method() == Method::tall && !gated && in[kX]->itemsize() < 4) shader.occupancy = 3;
     return shader;
   }
 

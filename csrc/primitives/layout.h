@@ -11,7 +11,7 @@ namespace mx = mlx::core;
 enum class Alignment { element = 1, vector = 16 };
 
 // MLX's CUDA back end keeps allocations up to this size in the host's memory. One token's two ids
-// fit there, and every warp of a product would then fetch them over the bus.
+// fit there, and every warp of a matmul would then fetch them over the bus.
 constexpr size_t kMostPooledBytes = 8;
 
 // Whether the array is in row-major order, at an aligned address in the stream's memory.

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "csrc/primitives/node.h"
-#include "metal/portable/route_params.h"
+#include "portable/route_params.h"
 
 namespace moe {
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "csrc/primitives/types.h"
-#include "metal/portable/slots.h"
+#include "portable/slots.h"
 
 namespace moe {
 

@@ -2,7 +2,7 @@
 
 #include "csrc/choose/choose.h"
 #include "csrc/cpu/routing.h"
-#include "metal/portable/tiles.h"
+#include "portable/tiles.h"
 
 namespace moe {
 namespace {
@@ -96,7 +96,7 @@ struct SortForTiles : SortBase {
   }
 
   std::function<void()> cpu_task(const Operands&, std::vector<mx::array>&, const Engine&) const {
-    throw std::logic_error("the CPU sorts inside its product");
+    throw std::logic_error("the CPU sorts inside its matmul");
   }
 };
 

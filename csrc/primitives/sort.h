@@ -40,7 +40,7 @@ struct SortOptions {
 std::vector<mx::array> sort_slots(Builder& builder, const SlotArrays& slots,
                                   const SortOptions& options);
 
-// The products' table, which is a single array since each costs the host an allocation.
+// The matmuls' table, which is a single array since each costs the host an allocation.
 mx::array sort_for_tiles(Builder& builder, const SlotArrays& slots, int tile_rows);
 
 }  // namespace moe

@@ -4,7 +4,7 @@
 #include <string>
 
 #include "csrc/launch/launch.h"
-#include "metal/portable/minifloat.h"
+#include "portable/minifloat.h"
 
 namespace moe {
 

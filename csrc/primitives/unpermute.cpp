@@ -59,7 +59,7 @@ struct Unpermute {
 
   std::function<void()> cpu_task(const Operands& in, std::vector<mx::array>& out,
                                  const Engine&) const {
-    if (experts != 0) throw std::logic_error("the CPU sums inside its product");
+    if (experts != 0) throw std::logic_error("the CPU sums inside its matmul");
     return [p = params(in, out[0]), rows = host_rows(in), to = data_of<char>(out[0])] {
       cpu::unpermute(p, rows, to);
     };

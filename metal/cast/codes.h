@@ -1,12 +1,12 @@
 // Runs of adjacent e4m3 codes. `Count` is 1, or 8 at an address aligned to 8 bytes.
 #pragma once
 
-#include "metal/portable/cast.h"
-#include "metal/product/formats.h"
+#include "metal/matmul/formats.h"
+#include "portable/cast.h"
 
 namespace moe {
 
-// No argument is negative, and an unsigned product widens in one instruction.
+// No argument is negative, and an unsigned matmul widens in one instruction.
 MOE_FUNC size_t index_of(int row, int width, int column) {
   return size_t(uint(row)) * uint(width) + uint(column);
 }

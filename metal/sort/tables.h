@@ -1,8 +1,8 @@
-// The two tables that the sort can write: the routing ops', and the products' smaller one.
+// The two tables that the sort can write: the routing ops', and the matmuls' smaller one.
 #pragma once
 
-#include "metal/portable/routing_params.h"
-#include "metal/portable/tiles.h"
+#include "portable/routing_params.h"
+#include "portable/tiles.h"
 
 namespace moe {
 

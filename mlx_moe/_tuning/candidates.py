@@ -28,7 +28,7 @@ def candidates(chain: Chain, dtype: mx.Dtype) -> dict[str, Chain]:
             # Engines share the tiles for few tokens.
             if any(name.endswith(f"/{tile}") for name in found):
                 continue
-            for counts_first in (False, True) if tile.rows > 16 else (False,):
+            for counts_first in (False, True) if tile.bm > 16 else (False,):
                 forced = replace(path, plan=_ext.Plan(tile, counts_first))
                 name = f"{path.name}/{tile}{'+count' if counts_first else ''}"
                 found[name] = (forced, *found[path.name])

@@ -6,7 +6,7 @@
 #include <vector>
 
 #include "csrc/cpu/cast.h"
-#include "csrc/cpu/product.h"
+#include "csrc/cpu/matmul.h"
 
 namespace moe::cpu {
 namespace {

@@ -50,7 +50,7 @@ def sanitized(tmp_path_factory):
 
 
 def test_products_under_sanitizers(sanitized):
-    report = run(sanitized / "check_product", "1000", MLX_MOE_THREADS="3")
+    report = run(sanitized / "check_matmul", "1000", MLX_MOE_THREADS="3")
     assert report.startswith("1000 of 1000 cases passed")
 
 
@@ -68,7 +68,7 @@ def test_neon_products_and_casts(tmp_path):
         "-DCMAKE_SYSTEM_PROCESSOR=aarch64",
         f"-DCMAKE_CXX_COMPILER={ARM_COMPILER}",
     )
-    report = run("qemu-aarch64", tmp_path / "check_product", "400")
+    report = run("qemu-aarch64", tmp_path / "check_matmul", "400")
     assert report == "400 of 400 cases passed on neon\n"
     assert run("qemu-aarch64", tmp_path / "check_cast") == "150 casts passed\n"
 

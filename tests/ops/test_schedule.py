@@ -61,5 +61,5 @@ def test_rows_that_are_together_already_are_not_sorted(engine, rng, shape):
         before = len(engine.run.launches)
         mx.eval(mlx_moe.gather_qmm(x, made.weight, made.scales, made.biases, None, ids))
         assert [launch.entry.partition("<")[0] for launch in engine.run.launches[before:]] == [
-            "moe::tiled"
+            "moe::gemm"
         ]

@@ -80,7 +80,7 @@ def wheel(source, tmp_path_factory):
 
 
 def test_wheel_holds_the_package_and_the_shaders_and_nothing_else(source, wheel):
-    shaders = run("git", "ls-files", "metal", "cuda", cwd=source).split()
+    shaders = run("git", "ls-files", "metal", "cuda", "portable", cwd=source).split()
     expected = {f"mlx_moe/shaders/{name}" for name in shaders} | {"mlx_moe/_built_for.py"}
     expected |= set(run("git", "ls-files", "mlx_moe", cwd=source).split())
     names = {n for n in zipfile.ZipFile(wheel).namelist() if not re.search(r"dist-info/|/$", n)}

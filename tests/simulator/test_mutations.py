@@ -28,7 +28,7 @@ MUTATIONS = {
     **{
         f"clamp narrowed to short, {engine}": (
             Edit(
-                "product/scheduler.h",
+                "matmul/scheduler.h",
                 "min(remaining, height)",
                 "min(short(remaining), short(height))",
             ),
@@ -37,34 +37,34 @@ MUTATIONS = {
         for engine in ("nax", "simdgroup")
     },
     "K tail of x bounded by the tile, nax": (
-        Edit("engines/nax.h", "k + 16 * d < tile.inner", "16 * d < Depth"),
+        Edit("engines/nax.h", "k + 16 * d < tile.K", "16 * d < BK"),
         *("nax", K_TAIL, "out of bounds"),
     ),
     "K tail of x bounded by the tile, simdgroup": (
-        Edit("product/staging.h", "k < tile.inner", "k < first_k + Depth"),
+        Edit("matmul/staging.h", "k < tile.K", "k < first_k + BK"),
         *("simdgroup", K_TAIL, "out of bounds"),
     ),
     "K tail of the weights unbounded": (
-        Edit("product/staging.h", " && position < matrix.length", ""),
+        Edit("matmul/staging.h", " && position < matrix.length", ""),
         *("nax", K_TAIL, "out of bounds"),
     ),
     "columns past the end stored": (
-        Edit("product/tile.h", " || at >= columns", ""),
+        Edit("matmul/tile.h", " || at >= columns", ""),
         *("simdgroup", COLUMNS, "out of bounds|race"),
     ),
     "offset of the weights in 32 bits": (
         Edit(
-            "product/matrix.h",
-            "line_in_all * size_t(length / 8 * F::kBits)",
-            "int(line_in_all) * (length / 8 * F::kBits)",
+            "matmul/matrix.h",
+            "row_in_all * size_t(length / 8 * F::kBits)",
+            "int(row_in_all) * (length / 8 * F::kBits)",
         ),
         *("nax", FAR, "out of bounds"),
     ),
     "offset of x in 32 bits": (
         Edit(
-            "product/matrix.h",
-            "size_t(row) * size_t((inner + 15) & ~15)",
-            "row * ((inner + 15) & ~15)",
+            "matmul/matrix.h",
+            "size_t(row) * size_t((K + 15) & ~15)",
+            "row * ((K + 15) & ~15)",
         ),
         *("simdgroup", FAR, "out of bounds"),
     ),
@@ -76,8 +76,8 @@ MUTATIONS = {
         for file, engine, test, barriers in [
             ("engines/nax.h", "nax", K_TAIL, 2),
             ("engines/staged.h", "simdgroup", K_TAIL, 2),
-            ("tiled.metal", "nax", COLUMNS, 1),
-            ("matvec.metal", "nax", COLUMNS, 1),
+            ("gemm.metal", "nax", COLUMNS, 1),
+            ("gemv.metal", "nax", COLUMNS, 1),
             ("sort.metal", "nax", SORT, 1),
         ]
         for nth in range(barriers)
@@ -87,7 +87,7 @@ MUTATIONS = {
         *("nax", SORT, "race"),
     ),
     "dropped slot multiplied": (
-        Edit("matvec.metal", "if (expert < 0) continue;", ""),
+        Edit("gemv.metal", "if (expert < 0) continue;", ""),
         *("nax", BAD_IDS, "out of bounds"),
     ),
     "dropped slot summed": (
@@ -99,7 +99,7 @@ MUTATIONS = {
         *("nax", NAN_WEIGHT, WRONG),
     ),
     "dropped slot's row left unwritten": (
-        Edit("product/job.h", "schedule.slots.expert(own) < 0", "false"),
+        Edit("matmul/job.h", "schedule.slots.expert(own) < 0", "false"),
         *("simdgroup", BAD_IDS, "unwritten output"),
     ),
     "only the sign of an id checked": (
@@ -125,7 +125,7 @@ def run_tests(selection, engine, shaders=None):
 def test_every_mutation_still_applies(tmp_path):
     for edit, *_ in MUTATIONS.values():
         edit.plant(tmp_path)
-        assert (tmp_path / "metal" / edit.file).exists()
+        assert (tmp_path / edit.path).exists()
 
 
 @pytest.mark.long

@@ -18,7 +18,7 @@ from mlx_moe._activation import KINDS
 from .planting import Edit
 
 # Each fault, in one engine's file or in the epilogue that both share.
-NAX, SIMDGROUP, SHARED = "engines/nax.h", "engines/simdgroup.h", "product/tile.h"
+NAX, SIMDGROUP, SHARED = "engines/nax.h", "engines/simdgroup.h", "matmul/tile.h"
 NAX_IS_WRONG = Edit(NAX, "strips[i].frag_at(0, j)[e + 1]", "strips[i].frag_at(0, j)[e]")
 SIMDGROUP_IS_WRONG = Edit(SIMDGROUP, "two[1]", "two[0]")
 
@@ -216,7 +216,7 @@ def test_a_dense_product_passes_its_check_with_no_sort(mac, rng, name):
     made = problems.weights(rng, (40, 128))
     with mac.asked_for(name):
         mlx_moe.gather_qmm(problems.normal(rng, 70, 128), made.weight, made.scales, made.biases)
-    assert mac.entries and all("tiled" in entry for entry in mac.entries)
+    assert mac.entries and all("gemm" in entry for entry in mac.entries)
 
 
 def test_right_sort_passes_its_check(mac, rng):

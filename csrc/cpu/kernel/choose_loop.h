@@ -2,10 +2,10 @@
 // filling panels. Each limit is the count of rows at which the two take about the same time.
 #pragma once
 
-#include "csrc/cpu/kernel/matmul.h"
-#include "csrc/cpu/kernel/matmul_integer.h"
-#include "csrc/cpu/kernel/matvec.h"
-#include "csrc/cpu/kernel/matvec_along.h"
+#include "csrc/cpu/kernel/gemm.h"
+#include "csrc/cpu/kernel/gemm_integer.h"
+#include "csrc/cpu/kernel/gemv.h"
+#include "csrc/cpu/kernel/gevm.h"
 
 namespace moe::cpu {
 namespace {
@@ -24,16 +24,16 @@ MOE_INLINE void with_dot([[maybe_unused]] Element x_type, Body body) {
 // Calls body(loop) with the batch's rows of x made ready for matrices of one format.
 template <typename Body>
 struct LoopChooser {
-  const Product& product;
+  const Matmul& matmul;
   const Batch& batch;
   const Format& format;
   Scratch& scratch;
   Body body;
 
   void run() const {
-    if (!product.lines_are_columns) return run_along_lines();
+    if (!matmul.transpose) return run_untransposed();
 #if MOE_BYTE_DOT
-    if (product.int8_activations && try_bytes()) return;
+    if (matmul.int8_activations && try_bytes()) return;
 #endif
 #if MOE_SHORT_DOT
     if (try_shorts()) return;
@@ -42,14 +42,13 @@ struct LoopChooser {
   }
 
   bool only_panels_pair() const {
-    return kLanes == 16 && product.x_type == Element::bfloat16 && format.bits > kMostTableBits;
+    return kLanes == 16 && matmul.x_type == Element::bfloat16 && format.bits > kMostTableBits;
   }
 
-  void run_along_lines() const {
+  void run_untransposed() const {
     if (batch.rows > (only_panels_pair() ? 2 : 3)) return run_panels();
-    with_decoder(format, [&]<typename Decoder>(Decoder) {
-      body(MatvecAlongLines<Decoder>(product, batch, scratch));
-    });
+    with_decoder(format,
+                 [&]<typename Decoder>(Decoder) { body(Gevm<Decoder>(matmul, batch, scratch)); });
   }
 
   void run_floats() const {
@@ -57,20 +56,20 @@ struct LoopChooser {
     const bool pay_sooner = only_panels_pair() || kRegisters == 16;
     if (batch.rows > (pay_sooner ? kRowsPerPass : 2 * kRowsPerPass)) return run_panels();
     with_decoder(format, [&]<typename Decoder>(Decoder) {
-      with_dot<(Decoder::kBits <= kMostTableBits)>(product.x_type, [&]<typename Dot>(Dot) {
-        body(Matvec<Decoder, Dot>(product, batch, format, scratch));
+      with_dot<(Decoder::kBits <= kMostTableBits)>(matmul.x_type, [&]<typename Dot>(Dot) {
+        body(Gemv<Decoder, Dot>(matmul, batch, format, scratch));
       });
     });
   }
 
   void run_panels() const {
-    with_dot<true>(product.x_type,
-                   [&]<typename Dot>(Dot) { body(Matmul<Dot>(product, batch, scratch)); });
+    with_dot<true>(matmul.x_type,
+                   [&]<typename Dot>(Dot) { body(Gemm<Dot>(matmul, batch, scratch)); });
   }
 
   template <typename Loop>
   bool try_loop() const {
-    const Loop loop(product, batch, format, scratch);
+    const Loop loop(matmul, batch, format, scratch);
     if (loop.holds_x()) body(loop);
     return loop.holds_x();
   }
@@ -79,25 +78,25 @@ struct LoopChooser {
   bool try_bytes() const {
     const bool whole_bytes = format.bits == 8 && ByteDot::kTakesWholeBytes;
     if (format.code != Code::integer || !(format.bits == 4 || whole_bytes)) return false;
-    if (batch.rows > kRowsPerPass) return try_loop<IntegerMatmul<ByteDot>>();
+    if (batch.rows > kRowsPerPass) return try_loop<IntegerGemm<ByteDot>>();
     if constexpr (ByteDot::kTakesWholeBytes) {
-      if (whole_bytes) return try_loop<Matvec<IntegerDecoder<8>, ByteDot>>();
+      if (whole_bytes) return try_loop<Gemv<IntegerDecoder<8>, ByteDot>>();
     }
-    return try_loop<Matvec<IntegerDecoder<4>, ByteDot>>();
+    return try_loop<Gemv<IntegerDecoder<4>, ByteDot>>();
   }
 #endif
 
 #if MOE_SHORT_DOT
   // The shifted loop beats float32 only on decoding, which rows share. Panels cannot shift, and
-  // there float16's longer significand would leave too many strays.
+  // there float16's longer significand would leave too many outliers.
   bool try_shorts() const {
-    if (product.x_type == Element::float32 || format.code == Code::e4m3) return false;
+    if (matmul.x_type == Element::float32 || format.code == Code::e4m3) return false;
     if (batch.rows >= kRowsPerPass)
-      return product.x_type == Element::bfloat16 && try_loop<IntegerMatmul<ShortDot>>();
+      return matmul.x_type == Element::bfloat16 && try_loop<IntegerGemm<ShortDot>>();
     bool done = false;
     with_decoder(format, [&]<typename Decoder>(Decoder) {
       if constexpr (Decoder::kBits <= 4)
-        done = batch.rows <= kMostShiftedRows && try_loop<Matvec<Decoder, ShiftedDot>>();
+        done = batch.rows <= kMostShiftedRows && try_loop<Gemv<Decoder, ShiftedDot>>();
     });
     return done;
   }

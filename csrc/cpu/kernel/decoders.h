@@ -218,7 +218,7 @@ constexpr float integer_step(const Format& format) {
   return format.code == Code::e2m1 ? 1 / E2m1Decoder::kIntegerGain : 1;
 }
 
-// The codes that step J multiplies, for an integer Dot that takes `Depth` to a lane.
+// The codes that step J multiplies, for an integer Dot that takes `BK` to a lane.
 template <typename Decoder, int Depth, int J>
 MOE_INLINE Words integers(Words codes) {
   if constexpr (Depth == 4) {

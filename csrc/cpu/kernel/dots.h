@@ -1,9 +1,9 @@
 // The ways to multiply and add. An operand's lane holds `kDepth` values, and a lane of the sum
-// gains all their products.
+// gains all their matmuls.
 #pragma once
 
 #include "csrc/cpu/kernel/vector.h"
-#include "metal/portable/minifloat.h"
+#include "portable/minifloat.h"
 
 namespace moe::cpu {
 namespace {

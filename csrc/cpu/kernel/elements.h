@@ -2,7 +2,7 @@
 #pragma once
 
 #include "csrc/cpu/kernel/vector.h"
-#include "metal/portable/minifloat.h"
+#include "portable/minifloat.h"
 
 namespace moe::cpu {
 namespace {

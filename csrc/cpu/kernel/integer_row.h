@@ -1,11 +1,11 @@
 // A row of x as integers, with one unit for each group of the weights that it will meet. Bytes are
-// rounded. Shorts are exact: what they cannot hold becomes a stray, and leaves a zero behind.
+// rounded. Shorts are exact: what they cannot hold becomes a outlier, and leaves a zero behind.
 #pragma once
 
 #include "csrc/cpu/kernel/decoders.h"
 #include "csrc/cpu/kernel/dots.h"
-#include "csrc/cpu/kernel/strays.h"
-#include "metal/portable/activations.h"
+#include "csrc/cpu/kernel/outliers.h"
+#include "portable/activations.h"
 
 namespace moe::cpu {
 namespace {
@@ -23,22 +23,19 @@ class IntegerRow {
  public:
   static constexpr int kSize = 4 / Dot::kDepth;
 
-  IntegerRow(int inner, const Format& format, Scratch& scratch)
-      : inner_(inner),
-        group_(format.group),
-        groups_(inner / format.group),
-        step_(integer_step(format)) {
+  IntegerRow(int K, const Format& format, Scratch& scratch)
+      : K_(K), group_(format.group), groups_(K / format.group), step_(integer_step(format)) {
     const int64_t padded_groups = round_up(groups_ + kLanes, kLanes);
-    const int64_t padded = round_up(inner, 8 * kLanes), zeroed = 2 * padded_groups + 2 * padded;
+    const int64_t padded = round_up(K, 8 * kLanes), zeroed = 2 * padded_groups + 2 * padded;
     values_ = reserve<float>(scratch, Scratch::row, padded + zeroed);
     digits = reinterpret_cast<uint8_t*>(values_ + padded);
     powers = digits + 2 * padded;
     marks_ = powers + 2 * padded;
     units = values_ + 3 * padded;
     sums = units + padded_groups;
-    std::memset(digits + inner * kSize, 0, (padded - inner) * kSize);
-    std::memset(powers + inner * kSize, 0, (padded - inner) * kSize);
-    std::memset(marks_ + inner / 8, 0, 8);
+    std::memset(digits + K * kSize, 0, (padded - K) * kSize);
+    std::memset(powers + K * kSize, 0, (padded - K) * kSize);
+    std::memset(marks_ + K / 8, 0, 8);
     std::memset(units, 0, 2 * padded_groups * sizeof(float));
     for (int i = 0; i < kVectorBytes; ++i) {
       const int place = place_in_steps<Dot>(i / kSize, codes_per_lane(format.bits));
@@ -46,14 +43,14 @@ class IntegerRow {
     }
   }
 
-  void convert(const Product& product, const Batch& batch, int row, Strays& strays) {
-    widen(values_, product.x, product.x_type, start_of_row(product, batch, row), inner_);
+  void convert(const Matmul& matmul, const Batch& batch, int row, Outliers& outliers) {
+    widen(values_, matmul.x, matmul.x_type, start_of_row(matmul, batch, row), K_);
     for (int first = 0; first < groups_; first += kLanes) convert_groups(first);
-    for (int64_t at = 0; at < int64_t(inner_) * kSize; at += kVectorBytes) {
+    for (int64_t at = 0; at < int64_t(K_) * kSize; at += kVectorBytes) {
       store(digits + at, look_up(load<Bytes>(digits + at), order_));
       if (kShifted<Dot>) store(powers + at, look_up(load<Bytes>(powers + at), order_));
     }
-    if (kExact<Dot>) strays.add(row, marks_, values_, inner_);
+    if (kExact<Dot>) outliers.add(row, marks_, values_, K_);
   }
 
   // An element is its digits, times its power if Dot shifts, times its group's unit. `sums` are of
@@ -134,10 +131,10 @@ class IntegerRow {
     }
   }
 
-  int inner_, group_, groups_;
+  int K_, group_, groups_;
   float step_;
   float* values_;
-  uint8_t* marks_;  // A bit for each stray.
+  uint8_t* marks_;  // A bit for each outlier.
   Bytes order_;
 };
 

@@ -4,7 +4,7 @@
 
 #include "csrc/cpu/kernel/decoders.h"
 #include "csrc/cpu/kernel/dots.h"
-#include "csrc/cpu/kernel/lines.h"
+#include "csrc/cpu/kernel/weight_rows.h"
 
 namespace moe::cpu {
 namespace {
@@ -14,7 +14,7 @@ constexpr int kPanelColumns = kPanelVectors * kLanes;
 constexpr int kPanelSteps = 128;
 static_assert(kColumnStep % kPanelColumns == 0);
 
-// A block's scales and biases with lanes along its lines, each [kPanelVectors, stride].
+// A block's scales and biases with lanes along its weight rows, each [kPanelVectors, stride].
 struct ScalesByGroup {
   ScalesByGroup(const Block& block, Scratch& scratch) : stride(round_up(block.groups, kLanes)) {
     scales = reserve<Floats>(scratch, Scratch::by_group, 2 * kPanelVectors * stride);
@@ -45,13 +45,13 @@ struct ScalesByGroup {
   Floats* biases;
 };
 
-// For lines that are columns: fills the panel for [start, start + depth) with operand(codes,
-// vector, k, step). The lanes of `codes` run along that vector's lines, and start at code k.
+// For weight rows that are columns: fills the panel for [start, start + depth) with operand(codes,
+// vector, k, step). The lanes of `codes` run along that vector's weight rows, and start at code k.
 // Transposing codes that are still packed takes a fraction of the shuffles that their values would.
 template <typename Decoder, typename Dot, typename Operand>
-MOE_INLINE void fill_across_lines(const Block& block, int start, int depth, Words* __restrict panel,
-                                  Operand operand) {
-  const int64_t line_bytes = block.line_bytes;
+MOE_INLINE void fill_transposed(const Block& block, int start, int depth, Words* __restrict panel,
+                                Operand operand) {
+  const int64_t row_bytes = block.row_bytes;
   const uint8_t* codes = block.codes + int64_t(start) * Decoder::kBits / 8;
   for (int k = 0; k < depth; k += Decoder::kChunk, codes += Decoder::kChunkBytes) {
     Words squares[kPanelVectors][kLanes];
@@ -60,7 +60,7 @@ MOE_INLINE void fill_across_lines(const Block& block, int start, int depth, Word
       Words square[kLanes];
       MOE_UNROLL
       for (int i = 0; i < kLanes; ++i)
-        square[i] = Decoder::load_chunk(codes + (v * kLanes + i) * line_bytes);
+        square[i] = Decoder::load_chunk(codes + (v * kLanes + i) * row_bytes);
       transpose(square);
       MOE_UNROLL
       for (int i = 0; i < kLanes; ++i) squares[v][i] = square[i];
@@ -79,12 +79,12 @@ MOE_INLINE void fill_across_lines(const Block& block, int start, int depth, Word
 }
 
 template <typename Decoder, typename Dot>
-void decode_across_lines(const Block& block, const ScalesByGroup& by_group, int start, int depth,
-                         Words* __restrict panel) {
+void decode_transposed(const Block& block, const ScalesByGroup& by_group, int start, int depth,
+                       Words* __restrict panel) {
   const int group_shift = block.group_shift;
   const Floats *scales = by_group.scales, *biases = by_group.biases;
   const int64_t stride = by_group.stride;
-  fill_across_lines<Decoder, Dot>(
+  fill_transposed<Decoder, Dot>(
       block, start, depth, panel, [&](Words codes, int vector, int k, auto step) MOE_LAMBDA {
         const int64_t at = vector * stride + (k >> group_shift);
         Floats values[Dot::kDepth];
@@ -98,30 +98,30 @@ void decode_across_lines(const Block& block, const ScalesByGroup& by_group, int 
 
 // The bare codes as integers.
 template <typename Decoder, typename Dot>
-void unpack_across_lines(const Block& block, int start, int depth, Words* __restrict panel) {
-  fill_across_lines<Decoder, Dot>(block, start, depth, panel,
-                                  [](Words codes, int, int, auto step) MOE_LAMBDA {
-                                    return integers<Decoder, Dot::kDepth, step>(codes);
-                                  });
+void unpack_transposed(const Block& block, int start, int depth, Words* __restrict panel) {
+  fill_transposed<Decoder, Dot>(block, start, depth, panel,
+                                [](Words codes, int, int, auto step) MOE_LAMBDA {
+                                  return integers<Decoder, Dot::kDepth, step>(codes);
+                                });
 }
 
-// For lines that run along the columns: `depth` lines, from `column` of the block on. The block
-// itself starts `into_group` codes into its first group.
+// For weight rows that run along the columns: `depth` weight rows, from `column` of the block on.
+// The block itself starts `into_group` codes into its first group.
 template <typename Decoder, typename Dot>
-void decode_along_lines(const Block& block, int into_group, int column, int depth,
-                        Words* __restrict panel) {
+void decode_untransposed(const Block& block, int into_group, int column, int depth,
+                         Words* __restrict panel) {
   const uint8_t* codes = block.codes + column * Decoder::kBits / 8;
-  const auto decode = [&](auto vector, int line) MOE_LAMBDA {
+  const auto decode = [&](auto vector, int w_row) MOE_LAMBDA {
     const int group = (into_group + column + vector * kLanes) >> block.group_shift;
-    const int at = line * block.groups + group;
+    const int at = w_row * block.groups + group;
     const Words fields =
-        load_fields<Decoder::kBits, vector * kLanes>(codes + line * block.line_bytes);
+        load_fields<Decoder::kBits, vector * kLanes>(codes + w_row * block.row_bytes);
     return weight<Decoder, 0>(fields, splat(block.scales[at]), splat(block.biases[at]));
   };
-  for (int line = 0; line < depth; line += Dot::kDepth, panel += kPanelVectors) {
+  for (int w_row = 0; w_row < depth; w_row += Dot::kDepth, panel += kPanelVectors) {
     unrolled<kPanelVectors>([&](auto vector) MOE_LAMBDA {
-      Floats values[2] = {decode(vector, line)};
-      if (Dot::kDepth == 2 && line + 1 < depth) values[1] = decode(vector, line + 1);
+      Floats values[2] = {decode(vector, w_row)};
+      if (Dot::kDepth == 2 && w_row + 1 < depth) values[1] = decode(vector, w_row + 1);
       panel[vector] = Dot::operand(values);
     });
   }

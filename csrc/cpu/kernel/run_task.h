@@ -19,23 +19,24 @@ Sums reserve_sums(const Task& task, int rows, Scratch::Use use, Scratch& scratch
 
 void run_batch(const Task& task, const Batch& batch, int next_expert, Sums totals,
                Scratch& scratch) {
-  const Product& product = *task.product;
+  const Matmul& matmul = *task.matmul;
   const int count = task.gate ? 2 : 1;
   // Up, then gate if there is one, then whatever the task reads after this batch.
-  const Lines after(product, *task.up, next_expert);
-  const Lines lines[3] = {Lines(product, *task.up, batch.expert),
-                          task.gate ? Lines(product, *task.gate, batch.expert) : after, after};
+  const WeightRows after(matmul, *task.up, next_expert);
+  const WeightRows w_rows[3] = {WeightRows(matmul, *task.up, batch.expert),
+                                task.gate ? WeightRows(matmul, *task.gate, batch.expert) : after,
+                                after};
   const Sums sums[2] = {
       reserve_sums(task, batch.rows, Scratch::up, scratch),
       task.gate ? reserve_sums(task, batch.rows, Scratch::gate, scratch) : Sums{}};
   for (int done = 0; done < count;) {
-    const Format& format = lines[done].format();
+    const Format& format = w_rows[done].format();
     const auto multiply = [&](const auto& loop) {
-      for (; done < count && same_codes_and_groups(format, lines[done].format()); ++done) {
-        loop.multiply(task, lines[done], lines[done + 1], sums[done], scratch);
+      for (; done < count && same_codes_and_groups(format, w_rows[done].format()); ++done) {
+        loop.multiply(task, w_rows[done], w_rows[done + 1], sums[done], scratch);
       }
     };
-    LoopChooser<decltype(multiply)>{product, batch, format, scratch, multiply}.run();
+    LoopChooser<decltype(multiply)>{matmul, batch, format, scratch, multiply}.run();
   }
   finish_batch(task, batch, sums[1], sums[0], totals, scratch);
 }

@@ -13,8 +13,8 @@ struct Prefetcher {
 
   static Prefetcher for_block(const Block& block, const Lookahead& ahead, int step_bytes,
                               int tiles) {
-    for (int line = 0; line < kPanelColumns; ++line) ahead.prefetch_scales(line);
-    return {ahead.codes(kPanelColumns * block.line_bytes), int(divide_up(step_bytes, tiles))};
+    for (int w_row = 0; w_row < kPanelColumns; ++w_row) ahead.prefetch_scales(w_row);
+    return {ahead.codes(kPanelColumns * block.row_bytes), int(divide_up(step_bytes, tiles))};
   }
 };
 
@@ -85,10 +85,9 @@ class TiledRows {
  public:
   static constexpr int kDepth = kPanelSteps * Dot::kDepth;
 
-  TiledRows(int rows, int inner, Scratch& scratch)
+  TiledRows(int rows, int K, Scratch& scratch)
       : rows_(rows),
-        words_(reserve<float>(scratch, Scratch::x, divide_up(inner, kDepth) * rows * kPanelSteps)) {
-  }
+        words_(reserve<float>(scratch, Scratch::x, divide_up(K, kDepth) * rows * kPanelSteps)) {}
 
   // `k` is a multiple of kDepth.
   float* at(int row, int64_t k) const { return words_ + (k / kDepth * rows_ + row) * kPanelSteps; }

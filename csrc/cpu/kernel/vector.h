@@ -114,8 +114,8 @@ MOE_INLINE Words in_register(Words vector) {
 }
 
 // Loads at least `Count` bytes that are on their way from memory. MLX's buffers do not start on a
-// cache line, and loads that span two missing lines cost up to half the bandwidth. So a vector is
-// loaded only once, and a wide one in halves.
+// cache line, and loads that span two missing weight rows cost up to half the bandwidth. So a
+// vector is loaded only once, and a wide one in halves.
 template <int Count>
 MOE_INLINE Words load_streamed(const uint8_t* source) {
 #if MOE_AVX512

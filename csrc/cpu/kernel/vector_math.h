@@ -2,7 +2,7 @@
 #pragma once
 
 #include "csrc/cpu/kernel/vector.h"
-#include "metal/portable/activations.h"
+#include "portable/activations.h"
 
 namespace moe::cpu {
 namespace {

@@ -1,0 +1,46 @@
+// The quantized matmul on the CPU. It knows nothing of MLX, so it also builds on its own.
+#pragma once
+
+#include <optional>
+#include <string>
+#include <vector>
+
+#include "csrc/format.h"
+
+namespace moe::cpu {
+
+// All arrays are dense and row-major, and aligned only to their element.
+struct Matrix {
+  Format format;
+  const uint8_t* codes;
+  const void* scales;
+  const void* biases;
+  const void* bias;
+  const float* global_scale;  // One per expert, or per column.
+};
+
+// MatmulParams gives the formula. Every element of `out` is written.
+struct Matmul {
+  MatmulParams params;
+  Slots slots;
+  const void* x;  // [rows, inner]
+  Element x_type;
+  Matrix up;
+  std::optional<Matrix> gate;
+  // True: [experts, columns, inner]. False: [experts, inner, columns], with no gate or activation.
+  bool transpose;
+  Activation activation;
+  const void* weights;  // One per slot, unless params.weight_type is none.
+  void* out;            // [slots / slots_per_output, columns]
+  Element out_type;
+  // Allows x to be rounded to int8, with a scale for each group, wherever that is faster.
+  bool int8_activations = false;
+};
+
+// The instruction sets that this machine can run, fastest first.
+const std::vector<std::string>& instruction_sets();
+
+// `instruction_set` is a position in instruction_sets().
+void run(const Matmul& matmul, int instruction_set);
+
+}  // namespace moe::cpu

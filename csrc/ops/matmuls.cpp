@@ -1,0 +1,230 @@
+#include "csrc/ops/checks.h"
+#include "csrc/ops/ops.h"
+#include "csrc/primitives/dense.h"
+#include "csrc/primitives/unpermute.h"
+#include "mlx/ops.h"
+
+namespace moe {
+namespace {
+
+bool has_wgmma() {
+  static const bool has = [] {
+    if (!mx::is_available(mx::Device::gpu)) return false;
+    const auto& info = mx::device_info(mx::Device::gpu);
+    const auto major = info.find("compute_capability_major");
+    return major != info.end() && std::get<size_t>(major->second) == 9;
+  }();
+  return has;
+}
+
+mx::Shape batch_shape(const mx::array& array) {
+  return {array.shape().begin(), array.shape().end() - 2};
+}
+
+int64_t size_of(const mx::Shape& shape) {
+  int64_t size = 1;
+  for (const int axis : shape) size = std::min(size * axis, int64_t(1) << 31);
+  return size;
+}
+
+// Whether counting through `part`, broadcast to `whole`, repeats each number in a plain run.
+bool repeats_in_runs(const mx::Shape& part, const mx::Shape& whole) {
+  bool has_repeated = false;
+  for (size_t axis = 0; axis < whole.size(); axis++) {
+    const size_t missing = whole.size() - part.size();
+    const int size = axis < missing ? 1 : part[axis - missing];
+    if (size != 1 && has_repeated) return false;
+    has_repeated |= size != whole[axis];
+  }
+  return true;
+}
+
+MaybeArray broadcast_ids(const MaybeArray& ids, const mx::Shape& batch, const mx::Shape& shape,
+                         const Builder& builder) {
+  const mx::Stream s = builder.stream;
+  const mx::array own = ids ? *ids : mx::reshape(mx::arange(int(size_of(batch)), s), batch, s);
+  return readable_ids(mx::broadcast_to(own, shape, s), builder);
+}
+
+// The values that per_token_cast leaves, in the rows' own type.
+mx::array rounded_to_fp8(Builder& builder, const mx::array& rows) {
+  constexpr BlockShape kBlock{1, 128};
+  const mx::array matrix = mx::reshape(rows, {-1, rows.shape(-1)}, builder.stream);
+  const Arrays cast = encode(builder, {matrix}, kBlock, false);
+  return mx::reshape(decode(builder, cast[0], cast[1], kBlock, rows.dtype()), rows.shape(),
+                     builder.stream);
+}
+
+}  // namespace
+
+MaybeArray plan_and_sort(Builder& builder, const SlotArrays& slots, Problem problem) {
+  const SlotParams params = slots.params();
+  problem.slots = params.count;
+  problem.segment = params.segment();
+  problem.experts = slots.layout.experts;
+  builder.plan = builder.engine.plan ? *builder.engine.plan : choose_plan(problem);
+  if (builder.plan.tile.loop == Loop::direct || !builder.plan.sorts) return std::nullopt;
+  return sort_for_tiles(builder, slots, builder.plan.tile.bm);
+}
+
+Problem problem_for(EngineKind engine, mx::Dtype type, bool transpose) {
+  return {.engine = engine,
+          .slots_per_token = 1,
+          .is_float32 = type == mx::float32,
+          .transpose = transpose,
+          .allows_tf32 = type == mx::float32 && mx::env::enable_tf32(),
+          .has_wgmma = engine == EngineKind::cuda && has_wgmma()};
+}
+
+Arrays gather_qmm(Builder& builder, const mx::array& x, const Weights& weights,
+                  const MaybeArray& lhs_indices, const MaybeArray& rhs_indices, bool transpose) {
+  constexpr const char* op = "gather_qmm";
+  const mx::Stream s = builder.stream;
+  Matrix matrix = checked_matrix({op, "", "w"}, weights, std::nullopt, builder);
+  // As in MLX, a lone vector is allowed only where there are no indices.
+  check_axes(op, x, lhs_indices || rhs_indices || weights.weight.ndim() > 2 ? 2 : 1, "x");
+  const mx::Dtype type =
+      matrix.biases ? mx::promote_types(x.dtype(), matrix.scales.dtype()) : x.dtype();
+  check_float(op, type, "x");
+  const int K = transpose ? matrix.length : matrix.w_rows;
+  const int columns = transpose ? matrix.w_rows : matrix.length;
+  if (x.shape(-1) != K) {
+    refuse(op, "x has shape ", x.shape(), ", but w of shape ", weights.weight.shape(),
+           " with bits=", matrix.format.bits, " and transpose=", transpose ? "True" : "False",
+           " needs a last axis of ", K);
+  }
+  if (lhs_indices) check_ids(op, *lhs_indices, "lhs_indices");
+  if (rhs_indices) check_ids(op, *rhs_indices, "rhs_indices");
+
+  const bool is_one_matrix = !lhs_indices && !rhs_indices && weights.weight.ndim() == 2;
+  const int source_axes = is_one_matrix ? 1 : 2;
+  const mx::Shape x_batch(x.shape().begin(), x.shape().end() - source_axes);
+  const mx::Shape w_batch = batch_shape(weights.weight);
+  const mx::Shape& left = lhs_indices ? lhs_indices->shape() : x_batch;
+  const mx::Shape& right = rhs_indices ? rhs_indices->shape() : w_batch;
+  mx::Shape shape;
+  try {
+    shape = mx::broadcast_shapes(left, right);
+  } catch (const std::invalid_argument&) {
+    refuse(op, lhs_indices ? "lhs_indices" : "x's batch", " has shape ", left, " and ",
+           rhs_indices ? "rhs_indices" : "w's batch", " has shape ", right,
+           ", but they need to broadcast");
+  }
+  const int rows = is_one_matrix ? 1 : x.shape(-2);
+  checked_range(op, size_of(shape) * rows, 0, kMostSlots, "the count of output rows");
+  checked_range(op, size_of(x_batch) * rows, 0, kMostRows, "the count of rows in x");
+  if (builder.engine.kind == EngineKind::stock) return {};
+
+  if (size_of(shape) == 0 || rows == 0 || x.size() == 0 || weights.weight.size() == 0) {
+    if (!is_one_matrix) shape.push_back(rows);
+    shape.push_back(columns);
+    return {mx::zeros(shape, type, s)};
+  }
+
+  mx::array typed = mx::astype(x, type, s);
+  if (builder.engine.runs_shaders() || transpose) pad_to_packs(typed, s);
+  pad_to_packs(matrix, s);
+  const bool needs_sources = lhs_indices || !repeats_in_runs(x_batch, shape);
+  const SlotArrays slots{
+      .x = std::move(typed),
+      .ids = is_one_matrix ? std::nullopt : broadcast_ids(rhs_indices, w_batch, shape, builder),
+      .source_ids =
+          needs_sources ? broadcast_ids(lhs_indices, x_batch, shape, builder) : std::nullopt,
+      .layout = {matrix.experts, source_axes}};
+  Problem problem = problem_for(builder.engine.kind, type, transpose);
+  problem.weights = int64_t(K) * columns;
+  problem.w_rows = columns;
+  problem.slots_per_token = slots.params().ids_per_source;
+  const auto table = plan_and_sort(builder, slots, problem);
+  const mx::array y = multiply(builder, slots, table, matrix, nullptr, std::nullopt,
+                               {.transpose = transpose, .out_type = type});
+  return {y.shape(-1) == columns ? y : mx::split(y, mx::Shape{columns}, -1, s)[0]};
+}
+
+Arrays expert_mlp(Builder& builder, const mx::array& x, const mx::array& ids,
+                  const MaybeArray& weights, const std::optional<Weights>& gate_weights,
+                  const Weights& up_weights, const Weights& down_weights, Activation activation,
+                  ActivationParams activation_params, const MaybeArray& expert_map,
+                  std::optional<mx::Dtype> wanted_type, bool fp8_activations) {
+  constexpr const char* op = "expert_mlp";
+  check_axes(op, x, 1, "x");
+  check_float(op, x.dtype(), "x");
+  check_axes(op, ids, 1, "ids");
+  check_ids(op, ids, "ids");
+  mx::Shape shape = x.shape();
+  shape.back() = ids.shape(-1);
+  check_shape(op, ids, shape, "ids");
+  if (weights) {
+    check_float(op, weights->dtype(), "weights");
+    check_shape(op, *weights, shape, "weights");
+  }
+  check_expert_map(op, expert_map);
+  const mx::Dtype type = wanted_type.value_or(x.dtype());
+  check_float(op, type, "dtype");
+
+  const auto checked = [&](const char* prefix, const Weights& given, int length) {
+    if (given.weight.ndim() != 3) {
+      refuse(op, prefix, "weight has shape ", given.weight.shape(),
+             ", but needs three axes: experts, outputs and packed inputs");
+    }
+    if (fp8_activations && given.mode != "fp8") {
+      refuse(op, prefix, "mode is '", given.mode, "', but fp8_activations needs 'fp8'");
+    }
+    Matrix matrix = checked_matrix({op, prefix, "weight"}, given, length, builder);
+    if (matrix.length != length) {
+      refuse(op, prefix, "weight of shape ", given.weight.shape(),
+             " with bits=", matrix.format.bits, " takes ", matrix.length,
+             " inputs, but needs to take ", length);
+    }
+    return matrix;
+  };
+  Matrix up = checked("up.", up_weights, x.shape(-1));
+  Matrix down = checked("down.", down_weights, up.w_rows);
+  std::optional<Matrix> gate;
+  if (gate_weights) {
+    gate.emplace(checked("gate.", *gate_weights, x.shape(-1)));
+    check_shape(op, gate->codes, {up.experts, up.w_rows, gate->codes.shape(-1)}, "gate.weight");
+  }
+  check_shape(op, down.codes, {up.experts, down.w_rows, down.codes.shape(-1)}, "down.weight");
+  if (up.length == 0 || up.w_rows == 0) {
+    refuse(op, "up.weight has shape ", up.codes.shape(), ", but needs inputs and outputs");
+  }
+  if (builder.engine.kind == EngineKind::stock) return {};
+
+  if (ids.size() == 0 || up.experts == 0 || down.w_rows == 0) {
+    if (weights) shape.pop_back();
+    shape.push_back(down.w_rows);
+    return {mx::zeros(shape, type, builder.stream)};
+  }
+
+  pad_to_packs(up, builder.stream);
+  pad_to_packs(down, builder.stream);
+  if (gate) pad_to_packs(*gate, builder.stream);
+  const auto make_input = [&](mx::array& rows) {
+    pad_to_packs(rows, builder.stream);
+    if (fp8_activations) rows = rounded_to_fp8(builder, rows);
+  };
+  SlotArrays slots{.x = x,
+                   .ids = readable_ids(ids, builder),
+                   .expert_map = narrowed_ids(expert_map, builder),
+                   .layout = {up.experts, 1}};
+  make_input(*slots.x);
+  Problem problem = problem_for(builder.engine.kind, x.dtype(), true);
+  problem.w_rows = up.w_rows * (gate ? 2 : 1);
+  problem.weights = int64_t(problem.w_rows) * up.length + int64_t(down.w_rows) * down.length;
+  problem.slots_per_token = ids.shape(-1);
+  const auto table = plan_and_sort(builder, slots, problem);
+
+  slots.x = multiply(
+      builder, slots, table, up, gate ? &*gate : nullptr, std::nullopt,
+      {.activation = activation, .activation_params = activation_params, .out_type = x.dtype()});
+  make_input(*slots.x);
+  if (builder.plan.tile.loop == Loop::direct || !weights) {
+    return {multiply(builder, slots, table, down, nullptr, weights, {.out_type = type})};
+  }
+  const mx::array rows = multiply(builder, slots, table, down, nullptr, std::nullopt,
+                                  {.out_type = mx::promote_types(x.dtype(), type)});
+  return {sum_slots(builder, rows, slots, *weights, type)};
+}
+
+}  // namespace moe

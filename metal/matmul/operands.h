@@ -1,0 +1,25 @@
+// The buffers that every matmul kernel starts with, in the order of the primitive's operands.
+#pragma once
+
+#include "metal/matmul/matrix.h"
+
+// clang-format off
+#define MOE_MATMUL_OPERANDS(X)                            \
+  const device X* x [[buffer(0)]],                         \
+  const device uint* ids [[buffer(1)]],                    \
+  const device uint* source_ids [[buffer(2)]],             \
+  const device uint* expert_map [[buffer(3)]],             \
+  const device uchar* up_codes [[buffer(4)]],              \
+  const device uchar* up_scales [[buffer(5)]],             \
+  const device uchar* up_biases [[buffer(6)]],             \
+  const device uchar* up_bias [[buffer(7)]],               \
+  const device float* up_global_scale [[buffer(8)]],       \
+  const device uchar* gate_codes [[buffer(9)]],            \
+  const device uchar* gate_scales [[buffer(10)]],          \
+  const device uchar* gate_biases [[buffer(11)]],          \
+  const device uchar* gate_bias [[buffer(12)]],            \
+  const device float* gate_global_scale [[buffer(13)]]
+
+#define MOE_PROJECTION(part, p) \
+  Projection{part##_codes, part##_scales, part##_biases, part##_bias, part##_global_scale, p.part}
+// clang-format on
