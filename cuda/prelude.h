@@ -33,6 +33,7 @@ using cuda::std::is_same_v;
 namespace precise {
 __forceinline__ float exp(float value) { return expf(value); }
 __forceinline__ float log(float value) { return logf(value); }
+__forceinline__ float fmax(float a, float b) { return fmaxf(a, b); }
 __forceinline__ float sqrt(float value) { return sqrtf(value); }
 __forceinline__ float tanh(float value) { return tanhf(value); }
 __forceinline__ float divide(float top, float bottom) { return __fdiv_rn(top, bottom); }

@@ -16,9 +16,9 @@ struct ExactMath {
   MOE_FUNC static float divide(float top, float bottom) { return precise::divide(top, bottom); }
 };
 
-// Adding 0 * value turns an infinity into NaN, and fmax passes over NaN.
+// Adding 0 * value turns an infinity into NaN, and fmax passes over NaN. Its fast variant need not.
 MOE_FUNC float finite_maximum(float largest, float value) {
-  return fmax(largest, fabs(fma(value, 0.0f, value)));
+  return precise::fmax(largest, fabs(fma(value, 0.0f, value)));
 }
 
 // Over each aligned set of `lanes` lanes, a power of two.
@@ -29,7 +29,7 @@ MOE_FUNC void maxima_across(thread float* largest, int lanes) {
     if (mask >= lanes) break;
     MOE_UNROLL
     for (int i = 0; i < Count; i++)
-      largest[i] = fmax(largest[i], simd_shuffle_xor(largest[i], mask));
+      largest[i] = precise::fmax(largest[i], simd_shuffle_xor(largest[i], mask));
   }
 }
 
@@ -130,7 +130,7 @@ template <typename X, bool Gated>
   }
   if (p.block_columns > 1) {
     MOE_UNROLL
-    for (int i = 1; i < kCastRun; i++) own[0] = fmax(own[0], own[i]);
+    for (int i = 1; i < kCastRun; i++) own[0] = precise::fmax(own[0], own[i]);
     maxima_across<1>(own, p.block_columns / kCastRun);
     MOE_UNROLL
     for (int i = 1; i < kCastRun; i++) own[i] = own[0];
@@ -151,7 +151,7 @@ template <typename X, bool Gated>
        top += kCastThreads / kCastTile * depth) {
     float largest = 0.0f;
     for (int down = top; down < top + depth; down++) {
-      largest = fmax(largest, by_column[down * kCastTile + within]);
+      largest = precise::fmax(largest, by_column[down * kCastTile + within]);
     }
     const BlockScale block = block_scale<ExactMath>(largest, p.round_scales != 0);
     by_column[top * kCastTile + within] = block.multiplier;
@@ -217,7 +217,7 @@ template <typename X, bool Gated, int Count>
     threadgroup_barrier(mem_flags::mem_threadgroup);
     for (int first = neighbour * p.across; first < kCastThreads; first += layer) {
       for (int at = first; at < first + p.across; at += kSimdSize)
-        largest = fmax(largest, exchange[at]);
+        largest = precise::fmax(largest, exchange[at]);
     }
   }
   if (!exists) return;

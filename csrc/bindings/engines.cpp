@@ -3,6 +3,7 @@
 #include "csrc/cpu/parallel.h"
 #include "csrc/launch/cuda_source.h"
 #include "csrc/primitives/dense.h"
+#include "csrc/primitives/fixed_shapes.h"
 #include "csrc/primitives/gradient.h"
 #include "mlx/backend/metal/metal.h"
 
@@ -182,6 +183,13 @@ void bind_engines(nb::module_& module) {
   module.def("aligned", [](const mx::array& array) {
     return dense(array, Alignment::vector, mx::default_stream(mx::default_device()));
   });
+  module.def(
+      "with_fixed_shapes",
+      [](const std::string& op, const mx::array& result, const std::vector<const mx::array*>& given,
+         mx::StreamOrDevice stream) {
+        return with_fixed_shapes(op.c_str(), result, given, mx::to_stream(stream));
+      },
+      "op"_a, "result"_a, "given"_a, "stream"_a.none());
   module.def("is_traced", [](const mx::array& array) { return array.is_tracer(); });
 }
 

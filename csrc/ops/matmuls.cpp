@@ -1,6 +1,7 @@
 #include "csrc/ops/checks.h"
 #include "csrc/ops/ops.h"
 #include "csrc/primitives/dense.h"
+#include "csrc/primitives/fixed_shapes.h"
 #include "csrc/primitives/unpermute.h"
 #include "mlx/ops.h"
 
@@ -27,18 +28,6 @@ int64_t size_of(const mx::Shape& shape) {
   return size;
 }
 
-// Whether counting through `part`, broadcast to `whole`, repeats each number in a plain run.
-bool repeats_in_runs(const mx::Shape& part, const mx::Shape& whole) {
-  bool has_repeated = false;
-  for (size_t axis = 0; axis < whole.size(); axis++) {
-    const size_t missing = whole.size() - part.size();
-    const int size = axis < missing ? 1 : part[axis - missing];
-    if (size != 1 && has_repeated) return false;
-    has_repeated |= size != whole[axis];
-  }
-  return true;
-}
-
 MaybeArray broadcast_ids(const MaybeArray& ids, const mx::Shape& batch, const mx::Shape& shape,
                          const Builder& builder) {
   const mx::Stream s = builder.stream;
@@ -51,8 +40,9 @@ mx::array rounded_to_fp8(Builder& builder, const mx::array& rows) {
   constexpr BlockShape kBlock{1, 128};
   const mx::array matrix = mx::reshape(rows, {-1, rows.shape(-1)}, builder.stream);
   const Arrays cast = encode(builder, {matrix}, kBlock, false);
-  return mx::reshape(decode(builder, cast[0], cast[1], kBlock, rows.dtype()), rows.shape(),
-                     builder.stream);
+  const mx::array values = decode(builder, cast[0], cast[1], kBlock, rows.dtype());
+  return with_fixed_shapes("expert_mlp", mx::reshape(values, rows.shape(), builder.stream), {&rows},
+                           builder.stream);
 }
 
 }  // namespace
@@ -115,10 +105,15 @@ Arrays gather_qmm(Builder& builder, const mx::array& x, const Weights& weights,
   checked_range(op, size_of(x_batch) * rows, 0, kMostRows, "the count of rows in x");
   if (builder.engine.kind == EngineKind::stock) return {};
 
+  const auto fixed = [&](mx::array y) {
+    return with_fixed_shapes(
+        op, std::move(y), {&x, &weights.weight, pointer_to(lhs_indices), pointer_to(rhs_indices)},
+        s);
+  };
   if (size_of(shape) == 0 || rows == 0 || x.size() == 0 || weights.weight.size() == 0) {
     if (!is_one_matrix) shape.push_back(rows);
     shape.push_back(columns);
-    return {mx::zeros(shape, type, s)};
+    return {fixed(mx::zeros(shape, type, s))};
   }
 
   mx::array typed = mx::astype(x, type, s);
@@ -136,9 +131,14 @@ Arrays gather_qmm(Builder& builder, const mx::array& x, const Weights& weights,
   problem.w_rows = columns;
   problem.slots_per_token = slots.params().ids_per_source;
   const auto table = plan_and_sort(builder, slots, problem);
-  const mx::array y = multiply(builder, slots, table, matrix, nullptr, std::nullopt,
-                               {.transpose = transpose, .out_type = type});
-  return {y.shape(-1) == columns ? y : mx::split(y, mx::Shape{columns}, -1, s)[0]};
+  mx::array y = multiply(builder, slots, table, matrix, nullptr, std::nullopt,
+                         {.transpose = transpose, .out_type = type});
+  if (y.shape(-1) != columns) y = mx::split(y, mx::Shape{columns}, -1, s)[0];
+  // Indices that were made up or broadcast here hold the batch's shape.
+  const auto is_as_given = [&](const MaybeArray& ids) { return ids && ids->shape() == shape; };
+  const bool follows_shapes =
+      (is_one_matrix || is_as_given(rhs_indices)) && (!needs_sources || is_as_given(lhs_indices));
+  return {follows_shapes ? y : fixed(y)};
 }
 
 Arrays expert_mlp(Builder& builder, const mx::array& x, const mx::array& ids,
@@ -194,7 +194,8 @@ Arrays expert_mlp(Builder& builder, const mx::array& x, const mx::array& ids,
   if (ids.size() == 0 || up.experts == 0 || down.w_rows == 0) {
     if (weights) shape.pop_back();
     shape.push_back(down.w_rows);
-    return {mx::zeros(shape, type, builder.stream)};
+    return {with_fixed_shapes(op, mx::zeros(shape, type, builder.stream),
+                              {&x, &ids, &up.codes, &down.codes}, builder.stream)};
   }
 
   pad_to_packs(up, builder.stream);
@@ -222,8 +223,10 @@ Arrays expert_mlp(Builder& builder, const mx::array& x, const mx::array& ids,
   if (builder.plan.tile.loop == Loop::direct || !weights) {
     return {multiply(builder, slots, table, down, nullptr, weights, {.out_type = type})};
   }
+  // A row can pass float16's range although the weighted sum does not.
+  const bool is_bfloat = x.dtype() == mx::bfloat16 && type == mx::bfloat16;
   const mx::array rows = multiply(builder, slots, table, down, nullptr, std::nullopt,
-                                  {.out_type = mx::promote_types(x.dtype(), type)});
+                                  {.out_type = is_bfloat ? mx::bfloat16 : mx::float32});
   return {sum_slots(builder, rows, slots, *weights, type)};
 }
 

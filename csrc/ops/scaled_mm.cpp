@@ -1,5 +1,6 @@
 // FP8 activations are widened in one pass, and then take the same matmul as any others.
 #include "csrc/ops/ops.h"
+#include "csrc/primitives/fixed_shapes.h"
 #include "mlx/ops.h"
 
 namespace moe {
@@ -55,7 +56,9 @@ Arrays scaled_mm(Builder& builder, const mx::array& a, const MaybeArray& a_scale
   }
   check_float(op, type, "dtype");
   if (builder.engine.kind == EngineKind::stock) return {};
-  if (a.size() == 0 || b.size() == 0) return {mx::zeros({rows, matrix.w_rows}, type, s)};
+  if (a.size() == 0 || b.size() == 0) {
+    return {with_fixed_shapes(op, mx::zeros({rows, matrix.w_rows}, type, s), {&a, &b}, s)};
+  }
 
   const bool scales_rows_last = a_scales && a_block.columns >= K;
   const bool scales_columns_last = b_block.second >= K;
@@ -74,7 +77,8 @@ Arrays scaled_mm(Builder& builder, const mx::array& a, const MaybeArray& a_scale
   // A row's scale is its routing weight, as if it were a token with one slot.
   MaybeArray ids = indices, row_scales;
   if (scales_rows_last) {
-    const mx::array by_row = for_each_row(mx::flatten(*a_scales, s), a_block.rows, rows, s);
+    mx::array by_row = for_each_row(mx::flatten(*a_scales, s), a_block.rows, rows, s);
+    if (a_block.rows > 1) by_row = with_fixed_shapes(op, by_row, {&a, &*a_scales}, s);
     row_scales = mx::expand_dims(by_row, 1, s);
     x = mx::expand_dims(x, 1, s);
     if (ids) ids = mx::expand_dims(*ids, 1, s);

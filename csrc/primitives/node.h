@@ -23,6 +23,8 @@ namespace moe {
 
 using MaybeArray = std::optional<mx::array>;
 
+inline const mx::array* pointer_to(const MaybeArray& array) { return array ? &*array : nullptr; }
+
 // What an op is being built for, and what that building found.
 struct Builder {
   Engine engine;
@@ -43,7 +45,7 @@ struct Argument {
   Argument(const mx::array& array, std::optional<Alignment> alignment = {})
       : array(&array), alignment(alignment) {}
   Argument(const MaybeArray& array, std::optional<Alignment> alignment = {})
-      : array(array ? &*array : nullptr), alignment(alignment) {}
+      : array(pointer_to(array)), alignment(alignment) {}
 
   const mx::array* array = nullptr;
   std::optional<Alignment> alignment;

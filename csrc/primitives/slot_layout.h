@@ -5,6 +5,19 @@
 
 namespace moe {
 
+// Whether counting through `part`, broadcast to `whole`, repeats each number in a plain run.
+inline bool repeats_in_runs(const mx::Shape& part, const mx::Shape& whole) {
+  if (part.size() > whole.size()) return false;
+  bool has_repeated = false;
+  for (size_t axis = 0; axis < whole.size(); axis++) {
+    const size_t missing = whole.size() - part.size();
+    const int size = axis < missing ? 1 : part[axis - missing];
+    if (size != 1 && (has_repeated || size != whole[axis])) return false;
+    has_repeated |= size != whole[axis];
+  }
+  return true;
+}
+
 // How a primitive's operands make slots.
 struct SlotLayout {
   int experts;
@@ -31,12 +44,14 @@ struct SlotLayout {
             .ids_per_source = int(std::max<int64_t>(1, id_count / std::max<int64_t>(1, sources)))};
   }
 
-  // Whether every id has a source to read.
+  // Whether every id reads the source that broadcasting gives it.
   bool fits(const mx::array* x, const mx::array* ids, const mx::array* source_ids) const {
     if (!x || !ids) return true;
-    if (source_ids) return source_ids->size() == ids->size();
-    const SlotParams p = params(x, ids, nullptr, nullptr);
-    return size_t(p.sources) * p.ids_per_source == ids->size() || ids->size() == 0;
+    if (source_ids) return source_ids->shape() == ids->shape();
+    const mx::Shape batch(x->shape().begin(), x->shape().end() - source_axes);
+    if (source_axes == 2) return repeats_in_runs(batch, ids->shape());
+    return batch.size() <= ids->ndim() &&
+           std::equal(batch.begin(), batch.end(), ids->shape().begin());
   }
 
   bool operator==(const SlotLayout&) const = default;

@@ -16,8 +16,8 @@ struct SlotArrays {
   SlotLayout layout;
 
   SlotParams params() const {
-    const auto pointer = [](const MaybeArray& array) { return array ? &*array : nullptr; };
-    return layout.params(pointer(x), pointer(ids), pointer(source_ids), pointer(expert_map));
+    return layout.params(pointer_to(x), pointer_to(ids), pointer_to(source_ids),
+                         pointer_to(expert_map));
   }
 };
 
