@@ -7,7 +7,7 @@ import mlx.core as mx
 
 from mlx_moe import ExpertWeights
 from mlx_moe._bench.layers import LayerCall, Workload, relative_error
-from mlx_moe._stock.products import integer_codes
+from mlx_moe._stock.weight_gradients import integer_codes
 
 Row = dict[str, Any]
 

@@ -18,15 +18,14 @@ def _choice(layer: Layer, engine: str, tokens: int) -> tuple[str, list[str]]:
     x = mx.zeros((tokens, layer.model.width), layer.dtype)
     ids = mx.zeros((tokens, layer.model.top_k), mx.uint32)
     weights = ids.astype(layer.dtype)
-    gate, up, down = layer.gate.fields(), layer.up.fields(), layer.down.fields()
+    gate, up, down = layer.gate, layer.up, layer.down
     swiglu = Activation("swiglu").fields
     asking = _engines.Path(engine, simulated=True, self_checks=True).engine
-    built = _ext.expert_mlp(
+    planned = _ext.plan_expert_mlp(
         asking, mx.cpu, x, ids, weights, gate, up, down, swiglu, None, None, False
     )
-    assert isinstance(built, _ext.Unchecked)
-    name = f"{built.plan.tile}{'+count' if built.plan.counts_first else ''}"
-    return name, [kernel.name for kernel in built.kernels]
+    name = f"{planned.plan.tile}{'+count' if planned.plan.counts_first else ''}"
+    return name, [kernel.name for kernel in planned.unchecked]
 
 
 def _last_counts(layer: Layer, engine: str, low: int, high: int) -> Iterator[int]:

@@ -20,6 +20,8 @@ if TYPE_CHECKING:
     from mlx_moe._models.parallel import load_expert_parallel
     from mlx_moe._models.patching import patch, status, unpatch
 
+    __version__: str
+
 __all__ = [
     "Activation",
     "ExpertWeights",
@@ -59,6 +61,8 @@ _LAZY_FUNCTIONS = {
 
 
 def __getattr__(name: str) -> object:
+    if name == "__version__":
+        return importlib.import_module("importlib.metadata").version("mlx-moe-kernels")
     if name in _LAZY_MODULES:
         return importlib.import_module(f"mlx_moe.{name}")
     if name in _LAZY_FUNCTIONS:

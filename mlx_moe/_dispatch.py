@@ -1,80 +1,85 @@
-"""Builds an op on the first path that works, and gives it its gradient."""
+"""Builds an op on the first path that works."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+import os
+import sys
+from collections.abc import Callable
 from typing import Any
 
 import mlx.core as mx
 
 from mlx_moe import _engines, _ext
-from mlx_moe._engines import Stream
+from mlx_moe._engines import Path, Stream
+from mlx_moe._graph import composed
 from mlx_moe._signatures import explain, with_plain_numbers
-from mlx_moe._weights import Fields
 
 Arguments = tuple[Any, ...]
-MaybeArrays = Sequence[mx.array | None]
+
+_LOGS = os.environ.get("MLX_MOE_LOG", "0") not in ("", "0")
+_logged: set[str] = set()
 
 
-@dataclass(frozen=True)
 class Op:
-    """All three parts take the same arguments."""
+    """An op's steps, which all take the same arguments after the engine and the stream.
 
-    build: Callable[..., list[mx.array] | _ext.Unchecked]
-    stock: Callable[..., list[mx.array]]
-    # Small, ragged arguments that need the same kernels, for the check at first use.
-    sample: Callable[..., Arguments]
+    Each of the extension's steps includes those before it, so a usual call makes only the last:
+
+    - `validate` raises for bad arguments.
+    - `plan` returns the configuration, and the kernels that have yet to pass their check.
+    - `build` returns the outputs, or raises `Unchecked` if there are such kernels.
+    """
+
+    def __init__(self, name: str, stock: Callable[..., list[mx.array]]) -> None:
+        self.name = name
+        self.stock = stock
+        self.validate: Callable[..., None] = getattr(_ext, f"validate_{name}")
+        self.plan: Callable[..., _ext.Planned] = getattr(_ext, f"plan_{name}")
+        self.build: Callable[..., list[mx.array]] = getattr(_ext, name)
 
     def run(self, stream: Stream, arguments: Arguments) -> list[mx.array]:
         paths, stream = _engines.resolve(stream)
         for path in paths:
+            if path.is_stock:
+                break
             try:
-                built = self.build(path.engine, stream, *arguments)
+                outputs = self.build(path.engine, stream, *arguments)
             except TypeError:
                 raise explain(self.build, arguments) from None
-            if isinstance(built, list):
-                if built:
-                    return built
-                break
-            from mlx_moe._self_check import passes
+            except _ext.Unchecked:
+                outputs = []
+            if not outputs:
+                if not self._passes_check(path, stream, arguments, is_last=path is paths[-1]):
+                    continue
+                outputs = self.build(path.engine, stream, *arguments)
+            if _LOGS:
+                self._log(path, stream, arguments)
+            return outputs
+        return self._run_stock(path, stream, arguments)
 
-            if passes(self, path, built, stream, arguments, is_last=path is paths[-1]):
-                return self.run(stream, arguments)
-        with _engines.on_stream(stream):
-            return self.stock(*with_plain_numbers(self.build, arguments))
+    def _run_stock(self, path: Path, stream: Stream, arguments: Arguments) -> list[mx.array]:
+        try:
+            self.validate(path.engine, stream, *arguments)
+        except TypeError:
+            raise explain(self.build, arguments) from None
+        if _LOGS:
+            self._log(path, stream, arguments)
+        return composed(self.name, stream, self.stock, *with_plain_numbers(self.build, arguments))
+
+    def _passes_check(
+        self, path: Path, stream: Stream, arguments: Arguments, *, is_last: bool
+    ) -> bool:
+        # The check imports NumPy, which only a program on an Apple GPU needs to wait for.
+        from mlx_moe._self_check import passes
+
+        return passes(self.name, path, stream, arguments, is_last=is_last)
+
+    def _log(self, path: Path, stream: Stream, arguments: Arguments) -> None:
+        line = f"mlx_moe: {self.name} on {path.name}"
+        if path.name not in ("cpu", "stock") and self.name in _PLANNED_OPS:
+            line += f": {self.plan(path.engine, stream, *arguments).plan!r}"
+        if line not in _logged:
+            _logged.add(line)
+            print(line, file=sys.stderr)
 
 
-def with_gradient(
-    outputs: Any,
-    backward: Callable[..., MaybeArrays],
-    inputs: MaybeArrays,
-    stream: Stream,
-    weights: Sequence[Fields] = (),
-) -> Any:
-    """Gives an op's output, or its list of outputs, one gradient with respect to `inputs`.
-
-    `backward(cotangent, output, *inputs)` returns a gradient for each input, or None for one that
-    has none. It runs on the engine and stream of this call. Absent inputs are passed as None.
-    The codes and one-byte scales of `weights` refuse to be differentiated.
-    """
-    paths, stream = _engines.resolve(stream)
-    is_single = isinstance(outputs, mx.array)
-    is_present = [array is not None for array in inputs]
-
-    def vjp(primals: list[mx.array], *given: list[mx.array]) -> list[mx.array]:
-        remaining = iter(primals)
-        arrays = [next(remaining) if present else None for present in is_present]
-        with _engines.using(paths), _engines.on_stream(stream):
-            gradients = backward(*(part[0] if is_single else part for part in given), *arrays)
-            return [
-                mx.zeros_like(array)
-                if own is None
-                else own.reshape(array.shape).astype(array.dtype)
-                for array, own in zip(arrays, gradients, strict=True)
-                if array is not None
-            ]
-
-    with _engines.on_stream(stream):
-        arrays = [array for array in inputs if array is not None]
-        packed = [a for fields in weights for a in fields[:2] if mx.issubdtype(a.dtype, mx.integer)]
-        results = _ext.with_gradient(arrays, packed, [outputs] if is_single else outputs, vjp)
-    return results[0] if is_single else results
+# The other ops have one configuration on each engine.
+_PLANNED_OPS = ("expert_mlp", "gather_qmm", "scaled_mm", "sort_experts")

@@ -27,6 +27,7 @@ class Path:
     int8_activations: bool = False
     engine: _ext.Engine = field(init=False, repr=False)
     needs_gpu: bool = field(init=False, repr=False)
+    is_stock: bool = field(init=False, repr=False)
 
     def __post_init__(self) -> None:
         kind = _ext.EngineKind[self.name]
@@ -41,6 +42,7 @@ class Path:
         object.__setattr__(self, "engine", made)
         needs_gpu = self.name not in ("cpu", "stock") and not self.simulated
         object.__setattr__(self, "needs_gpu", needs_gpu)
+        object.__setattr__(self, "is_stock", self.name == "stock")
 
 
 # The paths to try, in order. None leaves the choice to each op's stream.
@@ -87,21 +89,17 @@ def current() -> Choice:
 
 def resolve(stream: Stream) -> tuple[tuple[Path, ...], Stream]:
     """The paths for an op on `stream`, and the stream that they will run on."""
-    paths = current()
+    paths = _choice.get()
     on_gpu = _ext.is_on_gpu(stream)
     if paths is None:
-        return _automatic(on_gpu), stream
-    if paths[0].needs_gpu == on_gpu or paths[0].name == "stock":
+        if not (name := _ext.engine_in_environment()):
+            return _automatic(on_gpu), stream
+        paths = _named(name)
+    if paths[0].needs_gpu == on_gpu or paths[0].is_stock:
         return paths, stream
     if stream is not None:
         raise ValueError(f"engine {paths[0].name!r} cannot run on the stream {stream}")
     return paths, mx.gpu if paths[0].needs_gpu else mx.cpu
-
-
-def on_stream(stream: Stream) -> mx.StreamContext:
-    """Makes MLX's own operations inside the block run where an op on `stream` would."""
-    stream = resolve(stream)[1]
-    return mx.stream(mx.default_device() if stream is None else stream)
 
 
 @contextmanager

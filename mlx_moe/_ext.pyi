@@ -3,6 +3,8 @@ from collections.abc import Callable, Sequence
 
 import mlx.core
 
+import mlx_moe._weights
+
 class EngineKind(enum.Enum):
     stock = 0
 
@@ -94,11 +96,14 @@ class Kernel:
     def absent(self) -> int: ...
     def cuda_source(self, arg: int, /) -> tuple[str, str]: ...
 
-class Unchecked:
+class Planned:
     @property
     def plan(self) -> Plan: ...
     @property
-    def kernels(self) -> list[Kernel]: ...
+    def unchecked(self) -> list[Kernel]: ...
+
+class Unchecked(Exception):
+    pass
 
 class Buffer:
     @property
@@ -139,24 +144,36 @@ def is_on_gpu(
     | mlx.core.DeviceType
     | None,
 ) -> bool: ...
-def with_gradient(
-    inputs: Sequence[mlx.core.array],
-    packed: Sequence[mlx.core.array],
-    outputs: Sequence[mlx.core.array],
-    backward: Callable,
-) -> list[mlx.core.array]: ...
-def aligned(arg: mlx.core.array, /) -> mlx.core.array: ...
-def with_fixed_shapes(
-    op: str,
-    result: mlx.core.array,
-    given: Sequence[mlx.core.array],
+def validate_cast(
+    engine: Engine,
     stream: mlx.core.Stream
     | mlx.core.ThreadLocalStream
     | mlx.core.Device
     | mlx.core.DeviceType
     | None,
-) -> mlx.core.array: ...
-def is_traced(arg: mlx.core.array, /) -> bool: ...
+    op: str,
+    x: mlx.core.array,
+    block: tuple[int, int],
+    pos_to_token: mlx.core.array | None,
+    x_scales: mlx.core.array | None,
+    round_scales: bool,
+    swiglu: bool,
+) -> None: ...
+def plan_cast(
+    engine: Engine,
+    stream: mlx.core.Stream
+    | mlx.core.ThreadLocalStream
+    | mlx.core.Device
+    | mlx.core.DeviceType
+    | None,
+    op: str,
+    x: mlx.core.array,
+    block: tuple[int, int],
+    pos_to_token: mlx.core.array | None,
+    x_scales: mlx.core.array | None,
+    round_scales: bool,
+    swiglu: bool,
+) -> Planned: ...
 def cast(
     engine: Engine,
     stream: mlx.core.Stream
@@ -171,7 +188,31 @@ def cast(
     x_scales: mlx.core.array | None,
     round_scales: bool,
     swiglu: bool,
-) -> list[mlx.core.array] | Unchecked: ...
+) -> list[mlx.core.array]: ...
+def validate_cast_back(
+    engine: Engine,
+    stream: mlx.core.Stream
+    | mlx.core.ThreadLocalStream
+    | mlx.core.Device
+    | mlx.core.DeviceType
+    | None,
+    codes: mlx.core.array,
+    scales: mlx.core.array,
+    block: tuple[int, int],
+    dtype: mlx.core.Dtype,
+) -> None: ...
+def plan_cast_back(
+    engine: Engine,
+    stream: mlx.core.Stream
+    | mlx.core.ThreadLocalStream
+    | mlx.core.Device
+    | mlx.core.DeviceType
+    | None,
+    codes: mlx.core.array,
+    scales: mlx.core.array,
+    block: tuple[int, int],
+    dtype: mlx.core.Dtype,
+) -> Planned: ...
 def cast_back(
     engine: Engine,
     stream: mlx.core.Stream
@@ -183,7 +224,41 @@ def cast_back(
     scales: mlx.core.array,
     block: tuple[int, int],
     dtype: mlx.core.Dtype,
-) -> list[mlx.core.array] | Unchecked: ...
+) -> list[mlx.core.array]: ...
+def validate_scaled_mm(
+    engine: Engine,
+    stream: mlx.core.Stream
+    | mlx.core.ThreadLocalStream
+    | mlx.core.Device
+    | mlx.core.DeviceType
+    | None,
+    a: mlx.core.array,
+    a_scales: mlx.core.array | None,
+    a_block: tuple[int, int] | None,
+    b: mlx.core.array,
+    b_scales: mlx.core.array,
+    b_block: tuple[int, int],
+    preshuffled: bool,
+    indices: mlx.core.array | None,
+    dtype: mlx.core.Dtype,
+) -> None: ...
+def plan_scaled_mm(
+    engine: Engine,
+    stream: mlx.core.Stream
+    | mlx.core.ThreadLocalStream
+    | mlx.core.Device
+    | mlx.core.DeviceType
+    | None,
+    a: mlx.core.array,
+    a_scales: mlx.core.array | None,
+    a_block: tuple[int, int] | None,
+    b: mlx.core.array,
+    b_scales: mlx.core.array,
+    b_block: tuple[int, int],
+    preshuffled: bool,
+    indices: mlx.core.array | None,
+    dtype: mlx.core.Dtype,
+) -> Planned: ...
 def scaled_mm(
     engine: Engine,
     stream: mlx.core.Stream
@@ -200,7 +275,71 @@ def scaled_mm(
     preshuffled: bool,
     indices: mlx.core.array | None,
     dtype: mlx.core.Dtype,
-) -> list[mlx.core.array] | Unchecked: ...
+) -> list[mlx.core.array]: ...
+def move_to_stream(
+    inputs: Sequence[mlx.core.array],
+    outputs: Sequence[mlx.core.array],
+    stream: mlx.core.Stream
+    | mlx.core.ThreadLocalStream
+    | mlx.core.Device
+    | mlx.core.DeviceType
+    | None,
+) -> None: ...
+def with_gradient(
+    inputs: Sequence[mlx.core.array],
+    outputs: Sequence[mlx.core.array],
+    backward: Callable,
+    stream: mlx.core.Stream
+    | mlx.core.ThreadLocalStream
+    | mlx.core.Device
+    | mlx.core.DeviceType
+    | None,
+) -> list[mlx.core.array]: ...
+def with_fixed_shapes(
+    op: str,
+    result: mlx.core.array,
+    given: Sequence[mlx.core.array],
+    stream: mlx.core.Stream
+    | mlx.core.ThreadLocalStream
+    | mlx.core.Device
+    | mlx.core.DeviceType
+    | None,
+) -> mlx.core.array: ...
+def aligned(
+    array: mlx.core.array,
+    stream: mlx.core.Stream
+    | mlx.core.ThreadLocalStream
+    | mlx.core.Device
+    | mlx.core.DeviceType
+    | None,
+) -> mlx.core.array: ...
+def is_traced(arg: mlx.core.array, /) -> bool: ...
+def validate_gather_qmm(
+    engine: Engine,
+    stream: mlx.core.Stream
+    | mlx.core.ThreadLocalStream
+    | mlx.core.Device
+    | mlx.core.DeviceType
+    | None,
+    x: mlx.core.array,
+    w: mlx_moe._weights.ExpertWeights,
+    lhs_indices: mlx.core.array | None,
+    rhs_indices: mlx.core.array | None,
+    transpose: bool,
+) -> None: ...
+def plan_gather_qmm(
+    engine: Engine,
+    stream: mlx.core.Stream
+    | mlx.core.ThreadLocalStream
+    | mlx.core.Device
+    | mlx.core.DeviceType
+    | None,
+    x: mlx.core.array,
+    w: mlx_moe._weights.ExpertWeights,
+    lhs_indices: mlx.core.array | None,
+    rhs_indices: mlx.core.array | None,
+    transpose: bool,
+) -> Planned: ...
 def gather_qmm(
     engine: Engine,
     stream: mlx.core.Stream
@@ -209,22 +348,47 @@ def gather_qmm(
     | mlx.core.DeviceType
     | None,
     x: mlx.core.array,
-    weights: tuple[
-        mlx.core.array,
-        mlx.core.array,
-        mlx.core.array | None,
-        int | None,
-        int | None,
-        str,
-        mlx.core.array | None,
-        mlx.core.array | None,
-        tuple[int, int] | None,
-        bool,
-    ],
+    w: mlx_moe._weights.ExpertWeights,
     lhs_indices: mlx.core.array | None,
     rhs_indices: mlx.core.array | None,
     transpose: bool,
-) -> list[mlx.core.array] | Unchecked: ...
+) -> list[mlx.core.array]: ...
+def validate_expert_mlp(
+    engine: Engine,
+    stream: mlx.core.Stream
+    | mlx.core.ThreadLocalStream
+    | mlx.core.Device
+    | mlx.core.DeviceType
+    | None,
+    x: mlx.core.array,
+    ids: mlx.core.array,
+    weights: mlx.core.array | None,
+    gate: mlx_moe._weights.ExpertWeights | None,
+    up: mlx_moe._weights.ExpertWeights,
+    down: mlx_moe._weights.ExpertWeights,
+    activation: tuple[int, float, float],
+    expert_map: mlx.core.array | None,
+    dtype: mlx.core.Dtype | None,
+    fp8_activations: bool,
+) -> None: ...
+def plan_expert_mlp(
+    engine: Engine,
+    stream: mlx.core.Stream
+    | mlx.core.ThreadLocalStream
+    | mlx.core.Device
+    | mlx.core.DeviceType
+    | None,
+    x: mlx.core.array,
+    ids: mlx.core.array,
+    weights: mlx.core.array | None,
+    gate: mlx_moe._weights.ExpertWeights | None,
+    up: mlx_moe._weights.ExpertWeights,
+    down: mlx_moe._weights.ExpertWeights,
+    activation: tuple[int, float, float],
+    expert_map: mlx.core.array | None,
+    dtype: mlx.core.Dtype | None,
+    fp8_activations: bool,
+) -> Planned: ...
 def expert_mlp(
     engine: Engine,
     stream: mlx.core.Stream
@@ -235,48 +399,14 @@ def expert_mlp(
     x: mlx.core.array,
     ids: mlx.core.array,
     weights: mlx.core.array | None,
-    gate: tuple[
-        mlx.core.array,
-        mlx.core.array,
-        mlx.core.array | None,
-        int | None,
-        int | None,
-        str,
-        mlx.core.array | None,
-        mlx.core.array | None,
-        tuple[int, int] | None,
-        bool,
-    ]
-    | None,
-    up: tuple[
-        mlx.core.array,
-        mlx.core.array,
-        mlx.core.array | None,
-        int | None,
-        int | None,
-        str,
-        mlx.core.array | None,
-        mlx.core.array | None,
-        tuple[int, int] | None,
-        bool,
-    ],
-    down: tuple[
-        mlx.core.array,
-        mlx.core.array,
-        mlx.core.array | None,
-        int | None,
-        int | None,
-        str,
-        mlx.core.array | None,
-        mlx.core.array | None,
-        tuple[int, int] | None,
-        bool,
-    ],
+    gate: mlx_moe._weights.ExpertWeights | None,
+    up: mlx_moe._weights.ExpertWeights,
+    down: mlx_moe._weights.ExpertWeights,
     activation: tuple[int, float, float],
     expert_map: mlx.core.array | None,
     dtype: mlx.core.Dtype | None,
     fp8_activations: bool,
-) -> list[mlx.core.array] | Unchecked: ...
+) -> list[mlx.core.array]: ...
 
 class Score(enum.Enum):
     softmax = 0
@@ -309,6 +439,40 @@ class RouteOptions:
     @property
     def losers_score_zero(self) -> bool: ...
 
+def validate_route(
+    engine: Engine,
+    stream: mlx.core.Stream
+    | mlx.core.ThreadLocalStream
+    | mlx.core.Device
+    | mlx.core.DeviceType
+    | None,
+    logits: mlx.core.array,
+    top_k: int,
+    bias: mlx.core.array | None,
+    groups: int | None,
+    top_groups: int | None,
+    normalize: bool,
+    scale: float,
+    expert_scale: mlx.core.array | None,
+    options: RouteOptions,
+) -> None: ...
+def plan_route(
+    engine: Engine,
+    stream: mlx.core.Stream
+    | mlx.core.ThreadLocalStream
+    | mlx.core.Device
+    | mlx.core.DeviceType
+    | None,
+    logits: mlx.core.array,
+    top_k: int,
+    bias: mlx.core.array | None,
+    groups: int | None,
+    top_groups: int | None,
+    normalize: bool,
+    scale: float,
+    expert_scale: mlx.core.array | None,
+    options: RouteOptions,
+) -> Planned: ...
 def route(
     engine: Engine,
     stream: mlx.core.Stream
@@ -325,7 +489,29 @@ def route(
     scale: float,
     expert_scale: mlx.core.array | None,
     options: RouteOptions,
-) -> list[mlx.core.array] | Unchecked: ...
+) -> list[mlx.core.array]: ...
+def validate_permute(
+    engine: Engine,
+    stream: mlx.core.Stream
+    | mlx.core.ThreadLocalStream
+    | mlx.core.Device
+    | mlx.core.DeviceType
+    | None,
+    x: mlx.core.array,
+    table: mlx.core.array,
+    sources: Sequence[int],
+) -> None: ...
+def plan_permute(
+    engine: Engine,
+    stream: mlx.core.Stream
+    | mlx.core.ThreadLocalStream
+    | mlx.core.Device
+    | mlx.core.DeviceType
+    | None,
+    x: mlx.core.array,
+    table: mlx.core.array,
+    sources: Sequence[int],
+) -> Planned: ...
 def permute(
     engine: Engine,
     stream: mlx.core.Stream
@@ -336,7 +522,31 @@ def permute(
     x: mlx.core.array,
     table: mlx.core.array,
     sources: Sequence[int],
-) -> list[mlx.core.array] | Unchecked: ...
+) -> list[mlx.core.array]: ...
+def validate_unpermute(
+    engine: Engine,
+    stream: mlx.core.Stream
+    | mlx.core.ThreadLocalStream
+    | mlx.core.Device
+    | mlx.core.DeviceType
+    | None,
+    rows: mlx.core.array,
+    row_to_slot: mlx.core.array,
+    slot_to_row: mlx.core.array,
+    weights: mlx.core.array | None,
+) -> None: ...
+def plan_unpermute(
+    engine: Engine,
+    stream: mlx.core.Stream
+    | mlx.core.ThreadLocalStream
+    | mlx.core.Device
+    | mlx.core.DeviceType
+    | None,
+    rows: mlx.core.array,
+    row_to_slot: mlx.core.array,
+    slot_to_row: mlx.core.array,
+    weights: mlx.core.array | None,
+) -> Planned: ...
 def unpermute(
     engine: Engine,
     stream: mlx.core.Stream
@@ -348,7 +558,31 @@ def unpermute(
     row_to_slot: mlx.core.array,
     slot_to_row: mlx.core.array,
     weights: mlx.core.array | None,
-) -> list[mlx.core.array] | Unchecked: ...
+) -> list[mlx.core.array]: ...
+def validate_unpermute_gradient(
+    engine: Engine,
+    stream: mlx.core.Stream
+    | mlx.core.ThreadLocalStream
+    | mlx.core.Device
+    | mlx.core.DeviceType
+    | None,
+    rows: mlx.core.array,
+    row_to_slot: mlx.core.array,
+    weights: mlx.core.array,
+    cotangent: mlx.core.array,
+) -> None: ...
+def plan_unpermute_gradient(
+    engine: Engine,
+    stream: mlx.core.Stream
+    | mlx.core.ThreadLocalStream
+    | mlx.core.Device
+    | mlx.core.DeviceType
+    | None,
+    rows: mlx.core.array,
+    row_to_slot: mlx.core.array,
+    weights: mlx.core.array,
+    cotangent: mlx.core.array,
+) -> Planned: ...
 def unpermute_gradient(
     engine: Engine,
     stream: mlx.core.Stream
@@ -360,7 +594,39 @@ def unpermute_gradient(
     row_to_slot: mlx.core.array,
     weights: mlx.core.array,
     cotangent: mlx.core.array,
-) -> list[mlx.core.array] | Unchecked: ...
+) -> list[mlx.core.array]: ...
+def validate_sort_experts(
+    engine: Engine,
+    stream: mlx.core.Stream
+    | mlx.core.ThreadLocalStream
+    | mlx.core.Device
+    | mlx.core.DeviceType
+    | None,
+    op: str,
+    ids: mlx.core.array,
+    num_experts: int,
+    block_size: int,
+    capacity: int | None,
+    max_rows: int | None,
+    expert_map: mlx.core.array | None,
+    fills_with_slot_count: bool,
+) -> None: ...
+def plan_sort_experts(
+    engine: Engine,
+    stream: mlx.core.Stream
+    | mlx.core.ThreadLocalStream
+    | mlx.core.Device
+    | mlx.core.DeviceType
+    | None,
+    op: str,
+    ids: mlx.core.array,
+    num_experts: int,
+    block_size: int,
+    capacity: int | None,
+    max_rows: int | None,
+    expert_map: mlx.core.array | None,
+    fills_with_slot_count: bool,
+) -> Planned: ...
 def sort_experts(
     engine: Engine,
     stream: mlx.core.Stream
@@ -376,4 +642,4 @@ def sort_experts(
     max_rows: int | None,
     expert_map: mlx.core.array | None,
     fills_with_slot_count: bool,
-) -> list[mlx.core.array] | Unchecked: ...
+) -> list[mlx.core.array]: ...

@@ -1,27 +1,32 @@
-"""A projection's quantized weights, for all experts."""
+"""A projection's weights, for all experts."""
 
-from dataclasses import KW_ONLY, dataclass
-from typing import Any
+from dataclasses import KW_ONLY, dataclass, replace
+from functools import partial
+from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from mlx_moe._blocks import Block, checked_block, unwrapped
+from mlx_moe._blocks import Block, PreshuffledScales, unwrapped
 
-# What the extension takes: the fields of ExpertWeights in order, then `preshuffled`.
-Fields = tuple[
-    mx.array,
-    mx.array,
-    mx.array | None,
-    int | None,
-    int | None,
-    str,
-    mx.array | None,
-    mx.array | None,
-    Block | None,
-    bool,
-]
 
-_DEFAULT_FORMATS = {"affine": (64, 4), "mxfp4": (32, 4), "mxfp8": (32, 8), "nvfp4": (16, 4)}
+class Packing(NamedTuple):
+    group_size: int
+    bits: int
+
+
+# Each mode's packing. Affine's is only a default, and FP8's group follows from its block.
+MODES = {
+    "affine": Packing(64, 4),
+    "mxfp4": Packing(32, 4),
+    "mxfp8": Packing(32, 8),
+    "nvfp4": Packing(16, 4),
+    "fp8": Packing(128, 8),
+}
+
+# nvfp4's global scale is in units of the largest code times the largest scale.
+GLOBAL_SCALE_UNIT = 6 * 448
+
+_ARRAY_FIELDS = ("weight", "scales", "biases", "bias", "global_scale")
 
 
 @dataclass(slots=True, eq=False)
@@ -53,61 +58,66 @@ class ExpertWeights:
             raise ValueError(
                 f"layer is a {type(layer).__name__} with no scales, but needs to be quantized"
             )
-        weight, scales, biases, group_size, bits, mode, bias, global_scale, *_ = fields_of(layer)
-        return cls(
-            weight,
-            scales,
-            biases,
-            group_size=group_size,
-            bits=bits,
-            mode=mode,
-            bias=bias,
-            global_scale=global_scale,
-        )
+        return weights_of(layer)
 
-    def fields(self) -> Fields:
-        scales, preshuffled = unwrapped(self.scales)
+
+# For the paths that every token takes, where `__init__` would cost as much as filling the fields.
+blank_weights = partial(object.__new__, ExpertWeights)
+
+
+def weights_of(layer: Any) -> ExpertWeights:
+    """`from_module` for a layer that is known to be one."""
+    weights, get = blank_weights(), layer.get
+    weights.weight = layer["weight"]
+    weights.scales = get("scales")
+    weights.biases = get("biases")
+    weights.group_size = layer.group_size
+    weights.bits = layer.bits
+    weights.mode = layer.mode
+    weights.bias = get("bias")
+    weights.global_scale = get("global_scale")
+    weights.block = None
+    return weights
+
+
+def named_arrays(weights: ExpertWeights, prefix: str = "") -> dict[str, mx.array]:
+    """The arrays that are present, each under `prefix` and its field's name."""
+    given = {prefix + name: unwrapped(getattr(weights, name))[0] for name in _ARRAY_FIELDS}
+    return {name: array for name, array in given.items() if array is not None}
+
+
+def with_arrays(
+    weights: ExpertWeights, arrays: dict[str, mx.array], prefix: str = ""
+) -> ExpertWeights:
+    """The same format around other arrays, named as `named_arrays` names them."""
+    fields: dict[str, Any] = {name: arrays.get(prefix + name) for name in _ARRAY_FIELDS}
+    if isinstance(weights.scales, PreshuffledScales):
+        fields["scales"] = PreshuffledScales(fields["scales"])
+    return replace(weights, **fields)
+
+
+def packing(weights: ExpertWeights, k: int | None = None) -> Packing:
+    """That of validated, quantized weights, whose rows hold `k` codes if that is known."""
+    default = MODES[weights.mode]
+    if weights.block is not None:
+        # The kernels take a power of two that divides the block.
+        width = int(weights.block[1])
         return (
-            self.weight,
-            scales,
-            self.biases,
-            self.group_size,
-            self.bits,
-            self.mode,
-            self.bias,
-            self.global_scale,
-            None if self.block is None else checked_block("ExpertWeights", "block", self.block),
-            preshuffled,
+            Packing(width & -width, default.bits) if width < weights.weight.shape[-1] else default
         )
+    if k and weights.mode == "affine":
+        return Packing(k // weights.scales.shape[-1], weights.weight.shape[-1] * 32 // k)
+    return Packing(int(weights.group_size or default.group_size), int(weights.bits or default.bits))
 
 
-def fields_of(layer: Any) -> Fields:
-    """The fields of a layer such as mlx-lm's `QuantizedSwitchLinear`."""
-    get = layer.get
-    return (
-        layer["weight"],
-        layer["scales"],
-        get("biases"),
-        layer.group_size,
-        layer.bits,
-        layer.mode,
-        get("bias"),
-        get("global_scale"),
-        None,
-        False,
-    )
+def row_length(weights: ExpertWeights) -> int:
+    """The count of weights in a row, which is K when they are transposed."""
+    return weights.weight.shape[-1] * weights.weight.itemsize * 8 // packing(weights).bits
 
 
-def fp8_group(block: Block, length: int) -> int:
-    """The group size that the kernels take for this block: a power of two that divides it."""
-    return block[1] & -block[1] if block[1] < length else 128
-
-
-def resolved_format(fields: Fields, length: int | None) -> tuple[int, int]:
-    """The group size and bits of validated weights whose lines hold `length` codes, if known."""
-    weight, scales, _, group_size, bits, mode, *_ = fields
-    if fields[8] is not None:
-        return fp8_group(fields[8], weight.shape[-1]), 8
-    if length and mode == "affine":
-        return length // scales.shape[-1], weight.shape[-1] * 32 // length
-    return group_size or _DEFAULT_FORMATS[mode][0], bits or _DEFAULT_FORMATS[mode][1]
+def resolved(weights: ExpertWeights, k: int) -> ExpertWeights:
+    """With the group size and bits that rows of `k` codes imply."""
+    if weights.block is not None:
+        return weights
+    group_size, bits = packing(weights, k)
+    return replace(weights, group_size=group_size, bits=bits)

@@ -65,8 +65,8 @@ def compiler(tmp_path_factory):
 def check(compiler, monkeypatch):
     """An op hands over the kernels that it has not checked yet, which is all of them here."""
 
-    def compile_all(architecture, op, path, unchecked, *_, **__):
-        for kernel in unchecked.kernels:
+    def compile_all(architecture, op, path, stream, arguments, **_):
+        for kernel in getattr(_ext, f"plan_{op}")(path.engine, stream, *arguments).unchecked:
             entry = kernel.entry.partition("<")[0]
             count = int(
                 re.search(rf"void\s+{entry}\(.*?params\s+\[\[buffer\((\d+)", kernel.source, re.S)[1]

@@ -18,36 +18,52 @@ namespace moe {
 namespace nb = nanobind;
 using namespace nb::literals;
 
-// What an op returns in place of arrays when some of its kernels have yet to pass their check.
-struct Unchecked {
+// How an op would run.
+struct Planned {
   Plan plan;
-  std::vector<Kernel*> kernels;
+  std::vector<Kernel*> unchecked;  // On an engine that checks its kernels, those yet to pass.
 };
 
-using Built = std::variant<Arrays, Unchecked>;
+// What building an op throws if it has such kernels.
+struct Unchecked : std::exception {};
 
-// Binds `op(builder, arguments...)` as `name(engine, stream, arguments...)`.
+inline Builder builder_for(const Engine& engine, mx::StreamOrDevice stream) {
+  Builder builder{engine, mx::to_stream(stream)};
+  const bool wants_gpu = engine.runs_shaders() && !engine.simulated;
+  if (wants_gpu != (builder.stream.device == mx::Device::gpu)) {
+    throw std::logic_error("the engine and the stream are on different devices");
+  }
+  return builder;
+}
+
+// Binds the steps of `op(builder, arguments...)` as `validate_name`, `plan_name` and `name`. Each
+// takes `(engine, stream, arguments...)`, and includes the steps before it.
 template <typename... Given, typename... Names>
-void def_op(nb::module_& module, const char* name, Arrays (*op)(Builder&, Given...),
+void def_op(nb::module_& module, const std::string& name, Arrays (*op)(Builder&, Given...),
             Names... names) {
-  module.def(
-      name,
-      [op](const Engine& engine, mx::StreamOrDevice stream, Given... arguments) -> Built {
-        Builder builder{engine, mx::to_stream(stream)};
-        const bool wants_gpu = engine.runs_shaders() && !engine.simulated;
-        if (engine.kind != EngineKind::stock &&
-            wants_gpu != (builder.stream.device == mx::Device::gpu)) {
-          throw std::logic_error("the engine and the stream are on different devices");
-        }
-        Arrays arrays = op(builder, std::forward<Given>(arguments)...);
-        if (builder.unchecked.empty()) return arrays;
-        return Unchecked{builder.plan, builder.unchecked};
-      },
-      "engine"_a, "stream"_a.none(), names...);
+  const auto def = [&](const std::string& step, auto function) {
+    module.def(step.c_str(), std::move(function), "engine"_a, "stream"_a.none(), names...);
+  };
+  def("validate_" + name, [op](const Engine&, mx::StreamOrDevice stream, Given... arguments) {
+    Builder builder{{EngineKind::stock}, mx::to_stream(stream)};
+    op(builder, std::forward<Given>(arguments)...);
+  });
+  def("plan_" + name, [op](const Engine& engine, mx::StreamOrDevice stream, Given... arguments) {
+    Builder builder = builder_for(engine, stream);
+    op(builder, std::forward<Given>(arguments)...);
+    return Planned{builder.plan, builder.unchecked};
+  });
+  def(name, [op](const Engine& engine, mx::StreamOrDevice stream, Given... arguments) {
+    Builder builder = builder_for(engine, stream);
+    Arrays arrays = op(builder, std::forward<Given>(arguments)...);
+    if (!builder.unchecked.empty()) throw Unchecked();
+    return arrays;
+  });
 }
 
 void bind_engines(nb::module_& module);
 void bind_fp8(nb::module_& module);
+void bind_graph(nb::module_& module);
 void bind_matmuls(nb::module_& module);
 void bind_routing(nb::module_& module);
 

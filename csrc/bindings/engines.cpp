@@ -2,9 +2,6 @@
 #include "csrc/cpu/matmul.h"
 #include "csrc/cpu/parallel.h"
 #include "csrc/launch/cuda_source.h"
-#include "csrc/primitives/dense.h"
-#include "csrc/primitives/fixed_shapes.h"
-#include "csrc/primitives/gradient.h"
 #include "mlx/backend/metal/metal.h"
 
 namespace moe {
@@ -91,9 +88,10 @@ void bind_launches(nb::module_& module) {
         const CudaSource source = cuda_source(kernel, buffers);
         return std::pair(source.header, source.body);
       });
-  nb::class_<Unchecked>(module, "Unchecked")
-      .def_ro("plan", &Unchecked::plan)
-      .def_ro("kernels", &Unchecked::kernels, nb::rv_policy::reference);
+  nb::class_<Planned>(module, "Planned")
+      .def_ro("plan", &Planned::plan)
+      .def_ro("unchecked", &Planned::unchecked, nb::rv_policy::reference);
+  nb::exception<Unchecked>(module, "Unchecked");
   nb::class_<BufferRecord>(module, "Buffer")
       .def_ro("address", &BufferRecord::address)
       .def_ro("nbytes", &BufferRecord::nbytes)
@@ -162,35 +160,6 @@ void bind_engines(nb::module_& module) {
       "is_on_gpu",
       [](mx::StreamOrDevice stream) { return mx::to_stream(stream).device == mx::Device::gpu; },
       "stream"_a.none());
-  module.def(
-      "with_gradient",
-      [](const Arrays& inputs, const Arrays& packed, const Arrays& outputs, nb::callable backward) {
-        // Whichever thread evaluates the graph may be the one to drop it.
-        const std::shared_ptr<nb::callable> held(new nb::callable(backward), [](nb::callable* own) {
-          if (!nb::is_alive()) return;
-          const nb::gil_scoped_acquire lock;
-          delete own;
-        });
-        const auto call = [held](const Arrays& primals, const Arrays& cotangents,
-                                 const Arrays& results) {
-          const nb::gil_scoped_acquire lock;
-          return nb::cast<Arrays>((*held)(primals, cotangents, results));
-        };
-        return with_gradient(inputs, packed, outputs, call,
-                             mx::default_stream(mx::default_device()));
-      },
-      "inputs"_a, "packed"_a, "outputs"_a, "backward"_a);
-  module.def("aligned", [](const mx::array& array) {
-    return dense(array, Alignment::vector, mx::default_stream(mx::default_device()));
-  });
-  module.def(
-      "with_fixed_shapes",
-      [](const std::string& op, const mx::array& result, const std::vector<const mx::array*>& given,
-         mx::StreamOrDevice stream) {
-        return with_fixed_shapes(op.c_str(), result, given, mx::to_stream(stream));
-      },
-      "op"_a, "result"_a, "given"_a, "stream"_a.none());
-  module.def("is_traced", [](const mx::array& array) { return array.is_tracer(); });
 }
 
 }  // namespace moe

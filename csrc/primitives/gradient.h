@@ -6,14 +6,13 @@
 
 namespace moe {
 
-// (inputs, cotangents, outputs) -> a gradient for each input
+// (inputs, cotangents, outputs, the positions of some inputs) -> a gradient for each of those
 using Backward = std::function<std::vector<mx::array>(
-    const std::vector<mx::array>&, const std::vector<mx::array>&, const std::vector<mx::array>&)>;
+    const std::vector<mx::array>&, const std::vector<mx::array>&, const std::vector<mx::array>&,
+    const std::vector<int>&)>;
 
-// The same outputs, with one gradient for all the launches that made them. Asking for the
-// gradient of one of the `packed` arrays, which hold quantized weights, is an error.
-std::vector<mx::array> with_gradient(const std::vector<mx::array>& inputs,
-                                     const std::vector<mx::array>& packed,
+// The same outputs, with one gradient for all the launches that made them.
+std::vector<mx::array> with_gradient(std::vector<mx::array> inputs,
                                      const std::vector<mx::array>& outputs, Backward backward,
                                      mx::Stream stream);
 

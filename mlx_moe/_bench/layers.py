@@ -10,6 +10,7 @@ import numpy as np
 
 from mlx_moe import ExpertWeights, expert_mlp, reference
 from mlx_moe._bench.timing import LONGEST_CHAIN, Chain
+from mlx_moe._weights import named_arrays
 from mlx_moe.reference.arrays import Array
 
 # (x, ids, routing weights) -> the summed output
@@ -82,8 +83,8 @@ class Layer:
 
     @property
     def bytes_per_expert(self) -> float:
-        arrays = [a for w in (self.gate, self.up, self.down) for a in w.fields()[:3]]
-        return sum(array.nbytes for array in arrays if array is not None) / self.model.experts
+        arrays = [a for w in (self.gate, self.up, self.down) for a in named_arrays(w).values()]
+        return sum(array.nbytes for array in arrays) / self.model.experts
 
     def inputs(self, tokens: int) -> tuple[mx.array, mx.array]:
         """x and routing weights."""
@@ -103,8 +104,8 @@ class Layer:
             rows, experts = x[:, None][order // ids.shape[-1]], ids.flatten()[order]
 
         def project(rows: mx.array, w: ExpertWeights) -> mx.array:
-            arguments = (rows, *w.fields()[:3], None, experts, True, w.group_size, w.bits, w.mode)
-            return mx.gather_qmm(*arguments, sorted_indices=sorts)
+            arrays = rows, w.weight, w.scales, w.biases, None, experts
+            return mx.gather_qmm(*arrays, True, w.group_size, w.bits, w.mode, sorted_indices=sorts)
 
         y = project(_swiglu(project(rows, self.gate), project(rows, self.up)), self.down)
         y = y[mx.argsort(order)] if sorts else y

@@ -9,7 +9,7 @@ import mlx.nn as nn
 
 from mlx_moe._activation import Activation
 from mlx_moe._models.swap import Module, class_name
-from mlx_moe._stock.products import activate
+from mlx_moe._stock.activations import activate
 
 _made = functools.cache(Activation)
 

@@ -10,10 +10,10 @@ from mlx_moe._activation import Activation
 from mlx_moe._models import activations, unfused
 from mlx_moe._models.swap import Module, Swapped, class_name
 from mlx_moe._models.unfused import LORA, QUANTIZED
-from mlx_moe._ops.expert_mlp import from_fields
+from mlx_moe._ops.expert_mlp import run_layer
 from mlx_moe._stock.ids import checked
 from mlx_moe._tuning.winners import Winners
-from mlx_moe._weights import fields_of
+from mlx_moe._weights import weights_of
 
 STOCK_CLASSES = ("switch_layers.SwitchGLU", "switch_layers.SwitchMLP")
 
@@ -112,16 +112,13 @@ def fused(
     weights: mx.array | None,
     dtype: mx.Dtype | None = None,
 ) -> mx.array:
-    gate = fields_of(leaves[0]) if len(leaves) == 3 else None
-    up, down = fields_of(leaves[-2]), fields_of(leaves[-1])
-    _, scales, biases = up[:3]
-    if biases is not None and scales.dtype != x.dtype:
+    gate = weights_of(leaves[0]) if len(leaves) == 3 else None
+    up, down = weights_of(leaves[-2]), weights_of(leaves[-1])
+    if up.biases is not None and up.scales.dtype != x.dtype:
         # Stock promotes too.
-        x = x.astype(mx.result_type(x, scales))
+        x = x.astype(mx.result_type(x, up.scales))
     share = getattr(layer, "_share", None)
-    return from_fields(
-        x, ids, weights, (gate, up, down), activation, share and share.expert_map, dtype
-    )
+    return run_layer(x, ids, weights, gate, up, down, activation, share and share.expert_map, dtype)
 
 
 def _summed(rows: mx.array, weights: mx.array | None, dtype: mx.Dtype | None) -> mx.array:

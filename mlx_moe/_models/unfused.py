@@ -8,8 +8,8 @@ import mlx.core as mx
 from mlx_moe._models import activations
 from mlx_moe._models.swap import Module, class_name, with_children
 from mlx_moe._ops.gather_qmm import gather_qmm
-from mlx_moe._stock.products import _SORT_FROM
-from mlx_moe._weights import ExpertWeights, resolved_format
+from mlx_moe._stock.by_expert import Slots, by_expert
+from mlx_moe._weights import ExpertWeights, packing
 
 QUANTIZED = {"switch_layers.QuantizedSwitchLinear", "mlx_moe._models.leaves.QuantizedSwitchLinear"}
 LORA = "mlx_lm.tuner.lora.LoRASwitchLinear"
@@ -17,18 +17,18 @@ LORA = "mlx_lm.tuner.lora.LoRASwitchLinear"
 
 def outputs(leaves: list[Module], activation: Any, x: mx.array, ids: mx.array) -> mx.array:
     """[..., k, H]. Every id needs to be in range."""
-    *firsts, down = leaves
-    ids = mx.stop_gradient(ids)
-    rows, experts, sorts = x[..., None, None, :], ids, ids.size >= _SORT_FROM
-    if sorts:
-        order = mx.argsort(ids.flatten())
-        x, tokens = x.reshape(-1, x.shape[-1]), order // ids.shape[-1]
-        rows, experts = x[:, None][tokens], ids.flatten()[order]
-        firsts = [_reducing_first(leaf, x, tokens, experts) for leaf in firsts]
-    *gate, up = (_project(leaf, rows, experts, sorts) for leaf in firsts)
-    hidden = activations.apply(activation, up, gate[0] if gate else None)
-    y = _project(down, hidden, experts, sorts)
-    return (y[mx.argsort(order)] if sorts else y).reshape(*ids.shape, y.shape[-1])
+
+    def layer(slots: Slots) -> mx.array:
+        *firsts, down = leaves
+        rows, experts, tokens = slots
+        if tokens is not None:
+            flat = x.reshape(-1, x.shape[-1])
+            firsts = [_reducing_first(leaf, flat, tokens, experts) for leaf in firsts]
+        *gate, up = (_project(leaf, rows, experts, slots.is_sorted) for leaf in firsts)
+        hidden = activations.apply(activation, up, gate[0] if gate else None)
+        return _project(down, hidden, experts, slots.is_sorted)
+
+    return by_expert(layer, x[..., None, None, :], mx.stop_gradient(ids)).squeeze(-2)
 
 
 def _reducing_first(leaf: Module, x: mx.array, tokens: mx.array, experts: mx.array) -> Module:
@@ -55,7 +55,7 @@ def _project(leaf: Module, rows: mx.array, ids: mx.array, sorted_indices: bool) 
         result: mx.array = leaf(rows, ids, sorted_indices=sorted_indices)
         return result
     w = ExpertWeights.from_module(leaf)
-    group_size, bits = resolved_format(w.fields(), rows.shape[-1])
+    group_size, bits = packing(w, rows.shape[-1])
     arrays = (rows, w.weight, w.scales, w.biases, None, ids)
     y = gather_qmm(*arrays, True, group_size, bits, w.mode, w.global_scale)
     return y if w.bias is None else y + w.bias[ids][..., None, :]

@@ -4,47 +4,18 @@ import math
 
 import mlx.core as mx
 
-from mlx_moe import _ext, _samples
+from mlx_moe import _engines, _ext
 from mlx_moe._blocks import Block, block_counts, checked_block, checked_size
-from mlx_moe._dispatch import Arguments, Op
-from mlx_moe._engines import Stream, on_stream
+from mlx_moe._dispatch import Op
+from mlx_moe._engines import Stream
+from mlx_moe._gradient import refusal, with_gradient
+from mlx_moe._graph import composed
 from mlx_moe._stock import casts as stock
 
-_SAMPLE_ROWS = 141
 _MOST_AXIS = 2**31 - 1
 
-
-def _sample_cast(
-    op: str,
-    x: mx.array,
-    block: Block,
-    _table: mx.array | None,
-    x_scales: mx.array | None,
-    round_scales: bool,
-    swiglu: bool,
-) -> Arguments:
-    # One kernel takes widths that are a multiple of 8, and another the rest.
-    columns = 264 + x.shape[1] // (1 + swiglu) % 8
-    values = _samples.normal(0, _samples.TOKENS, columns, dtype=mx.float32)
-    values[1, 2], values[1, 20], values[2] = mx.inf, mx.nan, 1e-6
-    if swiglu:
-        # exp differs between devices, but no longer matters with a gate this large.
-        gate = 32 + mx.abs(_samples.normal(1, *values.shape, dtype=mx.float32)) * 8
-        values = mx.concatenate([gate, values], axis=1)
-    if x_scales is None:
-        values = values.astype(x.dtype)
-    else:
-        values, x_scales = stock.cast(op, values, (1, 128), None, None, False, False)
-    table = mx.arange(_SAMPLE_ROWS) * 7 % (_samples.TOKENS + 2) - 1
-    return op, values, block, table, x_scales, round_scales, swiglu
-
-
-def _sample_cast_back(codes: mx.array, _: mx.array, block: Block, dtype: mx.Dtype) -> Arguments:
-    return *_samples.fp8(0, (_SAMPLE_ROWS, 264 + codes.shape[1] % 8), block), block, dtype
-
-
-_encode = Op(_ext.cast, stock.cast, _sample_cast)
-_decode = Op(_ext.cast_back, stock.cast_back, _sample_cast_back)
+_encode = Op("cast", stock.cast)
+_decode = Op("cast_back", stock.cast_back)
 
 
 def per_channel_cast(
@@ -104,14 +75,22 @@ def cast_back(
     stream: Stream = None,
 ) -> mx.array:
     """Each of the `codes` [..., N, K] times its block's scale, rounded once to `dtype`."""
-    block = checked_block("cast_back", "block", block)
-    if not _is_stack(codes) or not isinstance(scales, mx.array):
-        return _decode.run(stream, (codes, scales, block, dtype))[0]
-    _check_shape("cast_back", "scales", scales, block_counts(codes.shape, block))
-    with on_stream(stream):
+    op = "cast_back"
+    block = checked_block(op, "block", block)
+
+    def of_stack(codes: mx.array, scales: mx.array) -> list[mx.array]:
+        _check_shape(op, "scales", scales, block_counts(codes.shape, block))
         matrix, height = _as_matrix(codes, block[0])
         values = _decode.run(stream, (matrix, scales.flatten(0, -2), (height, block[1]), dtype))[0]
-        return _as_stack(values, codes.shape, height)
+        return [_as_stack(values, codes.shape, height)]
+
+    if _is_stack(codes) and isinstance(scales, mx.array):
+        outputs = composed(op, _engines.resolve(stream)[1], of_stack, codes, scales)
+    else:
+        outputs = _decode.run(stream, (codes, scales, block, dtype))
+    if _ext.is_traced(outputs[0]):
+        outputs = with_gradient(op, outputs, refusal, {"scales": scales}, stream)
+    return outputs[0]
 
 
 def _cast(
@@ -124,19 +103,24 @@ def _cast(
     swiglu: bool,
     stream: Stream,
 ) -> tuple[mx.array, mx.array]:
-    if not _is_stack(x) or table is not None:
-        codes, scales = _encode.run(stream, (op, x, block, table, x_scales, round_scales, swiglu))
-        return codes, scales
-    with on_stream(stream):
+    def of_stack(x: mx.array, x_scales: mx.array | None) -> list[mx.array]:
         if isinstance(x_scales, mx.array):
             _check_shape(op, "x_scales", x_scales, block_counts(x.shape, (1, 128)))
             x_scales = _as_matrix(x_scales, block[0])[0]
         matrix, height = _as_matrix(x, block[0])
-        codes, scales = _cast(
-            op, matrix, (height, block[1]), None, x_scales, round_scales, swiglu, stream
-        )
+        arguments = op, matrix, (height, block[1]), None, x_scales, round_scales, swiglu
+        codes, scales = _encode.run(stream, arguments)
         codes = _as_stack(codes, x.shape, height)
-        return codes, scales.reshape(block_counts(codes.shape, block))
+        return [codes, scales.reshape(block_counts(codes.shape, block))]
+
+    if _is_stack(x) and table is None:
+        codes, scales = composed(op, _engines.resolve(stream)[1], of_stack, x, x_scales)
+    else:
+        codes, scales = _encode.run(stream, (op, x, block, table, x_scales, round_scales, swiglu))
+    if _ext.is_traced(codes):
+        inputs = {"x": x, "x_scales": x_scales}
+        codes, scales = with_gradient(op, [codes, scales], refusal, inputs, stream)
+    return codes, scales
 
 
 def _is_stack(array: mx.array) -> bool:

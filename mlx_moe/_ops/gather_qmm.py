@@ -1,28 +1,21 @@
 """The drop-in for `mx.gather_qmm`."""
 
 import math
+from dataclasses import replace
 
 import mlx.core as mx
 
-from mlx_moe import _ext, _samples
-from mlx_moe._dispatch import Arguments, MaybeArrays, Op, with_gradient
+from mlx_moe import _ext, _graph
+from mlx_moe._dispatch import Op
 from mlx_moe._engines import Stream
-from mlx_moe._ops.sort import sort_experts
-from mlx_moe._stock import products as stock
+from mlx_moe._gradient import Named, Pullback, composing, with_gradient, zeros
+from mlx_moe._stock import matmuls as stock
 from mlx_moe._stock.ids import batch_ids
-from mlx_moe._weights import Fields, resolved_format
+from mlx_moe._stock.sums import outer_sums, sums_by_id
+from mlx_moe._stock.weight_gradients import weight_gradients
+from mlx_moe._weights import ExpertWeights, blank_weights, named_arrays, with_arrays
 
-
-def _sample(
-    x: mx.array, fields: Fields, left: mx.array | None, right: mx.array | None, transpose: bool
-) -> Arguments:
-    length = _samples.ragged_length(resolved_format(fields, None))
-    weights = _samples.weights_like(fields, None, 77, length, 2)
-    rows = _samples.normal(0, _samples.TOKENS, 1, 1, length if transpose else 77, dtype=x.dtype)
-    return rows, weights, None, _samples.ids(_samples.TOKENS, _samples.TOP_K), transpose
-
-
-_product = Op(_ext.gather_qmm, stock.gather_qmm, _sample)
+_matmul = Op("gather_qmm", stock.gather_qmm)
 
 
 def gather_qmm(
@@ -47,96 +40,75 @@ def gather_qmm(
     An index outside its operand's batch gives zeros. `sorted_indices` is never trusted: the rows
     are grouped on the device whenever that pays.
     """
-    fields = (w, scales, biases, group_size, bits, mode, None, global_scale, None, False)
-    return multiply(x, fields, lhs_indices, rhs_indices, transpose, stream)
-
-
-def multiply(
-    x: mx.array,
-    fields: Fields,
-    left: mx.array | None,
-    right: mx.array | None,
-    transpose: bool = True,
-    stream: Stream = None,
-) -> mx.array:
-    y = _product.run(stream, (x, fields, left, right, transpose))[0]
+    weights = blank_weights()
+    weights.weight, weights.scales, weights.biases = w, scales, biases
+    weights.group_size, weights.bits, weights.mode = group_size, bits, mode
+    weights.bias, weights.global_scale, weights.block = None, global_scale, None
+    y = _matmul.run(stream, (x, weights, lhs_indices, rhs_indices, transpose))[0]
     if not _ext.is_traced(y):
         return y
-
-    def split(x: mx.array, *arrays: mx.array) -> Arguments:
-        w, scales, biases, global_scale, left, right = arrays
-        return (
-            x,
-            (w, scales, biases, *fields[3:7], global_scale, *fields[8:]),
-            left,
-            right,
-            transpose,
-        )
-
-    result: mx.array = with_gradient(
-        y,
-        lambda cotangent, _, *inputs: _gradients(cotangent, *split(*inputs)),
-        (x, *fields[:3], fields[7], left, right),
-        stream,
-        [fields],
-    )
-    return result
+    return _differentiable(y, x, weights, lhs_indices, rhs_indices, transpose, stream)
 
 
-def _gradients(
-    cotangent: mx.array,
+def matmul(
+    x: mx.array, weights: ExpertWeights, experts: mx.array, transpose: bool, stream: Stream
+) -> mx.array:
+    """`gather_qmm` for weights in any format, with their bias."""
+    y = _matmul.run(stream, (x, weights, None, experts, transpose))[0]
+    return _differentiable(y, x, weights, None, experts, transpose, stream)
+
+
+def _differentiable(
+    y: mx.array,
     x: mx.array,
-    fields: Fields,
-    lhs_indices: mx.array | None,
-    rhs_indices: mx.array | None,
+    weights: ExpertWeights,
+    left: mx.array | None,
+    right: mx.array | None,
     transpose: bool,
-) -> MaybeArrays:
-    """MLX is lazy, so a gradient that nobody asks for costs nothing."""
-    if 0 in (cotangent.size, x.size, fields[0].size):
-        return [None] * 7
+    stream: Stream,
+) -> mx.array:
+    def gradients(pullback: Pullback) -> Named:
+        return _gradients(pullback, with_arrays(weights, pullback.inputs), transpose)
+
+    inputs = {"x": x, "lhs_indices": left, "rhs_indices": right, **named_arrays(weights)}
+    return with_gradient("gather_qmm", [y], composing("gather_qmm", gradients), inputs, stream)[0]
+
+
+def _gradients(pullback: Pullback, weights: ExpertWeights, transpose: bool) -> Named:
+    inputs, _, (cotangent,), wanted = pullback
+    x, lhs_indices = inputs["x"], inputs.get("lhs_indices")
+    if 0 in (cotangent.size, x.size, weights.weight.size):
+        return zeros(pullback)
     if x.ndim == 1:
         x, cotangent = x[None], cotangent[None]
-    left, right = mx.broadcast_arrays(batch_ids(lhs_indices, x), batch_ids(rhs_indices, fields[0]))
+    left, right = mx.broadcast_arrays(
+        batch_ids(lhs_indices, x), batch_ids(inputs.get("rhs_indices"), weights.weight)
+    )
     right = mx.where(left < 0, -1, right)
-    left = mx.maximum(left, 0)
+    experts, stream = math.prod(weights.weight.shape[:-2]), _graph.stream()
+    unbiased = replace(weights, bias=None)
 
-    rows = multiply(cotangent, fields, None, right, not transpose)
-    if lhs_indices is None:
-        extra = rows.ndim - x.ndim
-        repeated = [a for a in range(rows.ndim) if a < extra or x.shape[a - extra] != rows.shape[a]]
-        for_x = rows.astype(mx.float32).sum(repeated) if repeated else rows
-    else:
-        for_x = mx.zeros((math.prod(x.shape[:-2]), *x.shape[-2:])).at[left].add(rows)
-    if fields[2] is None and fields[8] is None:
-        return [for_x, *[None] * 6]
+    found = {}
+    if "x" in wanted:
+        is_shared = lhs_indices is not None or right.size != math.prod(x.shape[:-2])
+        given = stock.widened(cotangent) if is_shared else cotangent
+        rows = matmul(given, unbiased, right, not transpose, stream)
+        if lhs_indices is not None:
+            rows = sums_by_id(rows, left, math.prod(x.shape[:-2]))
+        elif is_shared:
+            sizes = (*[1] * (rows.ndim - x.ndim), *x.shape)
+            rows = rows.astype(mx.float32).sum([a for a, size in enumerate(sizes) if size == 1])
+        found["x"] = rows
+    if "bias" in wanted:
+        found["bias"] = sums_by_id(cotangent.astype(mx.float32).sum(-2), right, experts)
 
-    sources = x.reshape(-1, *x.shape[-2:])[left]
-    along_lines, across_lines = (sources, cotangent) if transpose else (cotangent, sources)
-    for_weights = _weight_gradient(across_lines, along_lines, fields[0], right)
-    if fields[8] is not None:
-        return [for_x, None, stock.fp8_scale_gradient(for_weights, fields), *[None] * 4]
-    for_scales, for_biases = _affine_gradients(for_weights, fields)
-    return [for_x, None, for_scales, for_biases, None, None, None]
-
-
-def _weight_gradient(
-    across_lines: mx.array, along_lines: mx.array, w: mx.array, ids: mx.array
-) -> mx.array:
-    """A weight's gradient is the sum of across[line] * along[position] over its expert's rows."""
-    routing = sort_experts(ids.flatten(), math.prod(w.shape[:-2]))
-    order = mx.maximum(routing.row_to_slot, 0)
-    bounds = routing.offsets * along_lines.shape[-2]
-    segments = mx.stack([bounds[:-1], bounds[1:]], axis=1).astype(mx.uint32)
-
-    def in_order(array: mx.array) -> mx.array:
-        return array.reshape(-1, *array.shape[-2:])[order].flatten(0, 1).astype(mx.float32)
-
-    return mx.segmented_mm(in_order(across_lines).T, in_order(along_lines), segments)
-
-
-def _affine_gradients(for_weights: mx.array, fields: Fields) -> tuple[mx.array, mx.array]:
-    w, scales = fields[:2]
-    group_size, bits = resolved_format(fields, None)
-    codes = stock.integer_codes(w, bits)
-    for_weights = for_weights.reshape(*scales.shape, group_size)
-    return (for_weights * codes.reshape(for_weights.shape)).sum(-1), for_weights.sum(-1)
+    sources = x.reshape(-1, *x.shape[-2:])[mx.maximum(left, 0)]
+    if "global_scale" in wanted:
+        # The result is linear in the scale, which may itself be zero.
+        unit = replace(unbiased, global_scale=mx.ones_like(inputs["global_scale"]))
+        y = matmul(sources.astype(mx.float32), unit, right, transpose, stream)
+        found["global_scale"] = sums_by_id((y * cotangent).sum((-2, -1)), right, experts)
+    if {"scales", "biases"} & set(wanted):
+        operands = (cotangent, sources) if transpose else (sources, cotangent)
+        found |= weight_gradients(outer_sums(*operands, right, experts), weights)
+    return found

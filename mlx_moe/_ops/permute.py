@@ -1,47 +1,20 @@
 """Rows to expert order and back."""
 
-import math
-from collections.abc import Sequence
-from typing import Any
-
 import mlx.core as mx
 
-from mlx_moe import _ext, _samples
-from mlx_moe._dispatch import Arguments, MaybeArrays, Op, with_gradient
+from mlx_moe import _ext, _graph
+from mlx_moe._dispatch import Op
 from mlx_moe._engines import Stream
+from mlx_moe._gradient import Named, Pullback, composing, with_gradient, zeros
 from mlx_moe._ops.sort import Routing
 from mlx_moe._stock import permute as stock
 
-_SAMPLE_ROWS = 90
+# What unpermute takes.
+_SUMMED_TYPES = (mx.float16, mx.bfloat16, mx.float32)
 
-
-def _sample_copy(x: mx.array, table: mx.array, sources: Sequence[int]) -> Arguments:
-    # The kernel depends only on the widest word that divides a row.
-    row_bytes = 48 + math.prod(x.shape[len(sources) :]) * x.itemsize % 16
-    values = mx.arange(_samples.TOKENS * row_bytes).reshape(-1, row_bytes) % 251
-    table = _samples.ids(_SAMPLE_ROWS, experts=_samples.TOKENS)
-    return values.astype(mx.uint8), table, (_samples.TOKENS,)
-
-
-def _sample_sum(rows: mx.array, *_: Any) -> Arguments:
-    slots = (_samples.TOKENS, 5)
-    return (
-        _samples.normal(0, _SAMPLE_ROWS, 264 + rows.shape[1] % 8, dtype=rows.dtype),
-        _samples.ids(_SAMPLE_ROWS, experts=math.prod(slots)),
-        _samples.ids(*slots, experts=_SAMPLE_ROWS),
-        _samples.normal(1, *slots, dtype=mx.float32),
-    )
-
-
-def _sample_gradient(rows: mx.array, *_: Any) -> Arguments:
-    rows, row_to_slot, _table, weights = _sample_sum(rows)
-    cotangent = _samples.normal(2, _samples.TOKENS, rows.shape[1], dtype=rows.dtype)
-    return rows, row_to_slot, weights, cotangent
-
-
-_copy = Op(_ext.permute, stock.permute, _sample_copy)
-_sum = Op(_ext.unpermute, stock.unpermute, _sample_sum)
-_sum_gradient = Op(_ext.unpermute_gradient, stock.unpermute_gradient, _sample_gradient)
+_copy = Op("permute", stock.permute)
+_sum = Op("unpermute", stock.unpermute)
+_sum_gradient = Op("unpermute_gradient", stock.unpermute_gradient)
 
 
 def _check_routing(op: str, routing: Routing) -> None:
@@ -66,22 +39,34 @@ def permute(
     rows = _copy.run(stream, (x, table, sources))[0]
     if not _ext.is_traced(rows):
         return rows
+    inputs = {"x": x, "table": table, "slot_to_row": routing.slot_to_row}
+    backward = _copy_gradient if per_slot else _permute_gradient
+    return with_gradient("permute", [rows], backward, inputs, stream)[0]
 
-    def backward(cotangent: mx.array, _: Any, x: Any, table: Any, inverse: mx.array) -> MaybeArrays:
-        if not cotangent.size or not mx.issubdtype(x.dtype, mx.floating):
-            return None, None, None
-        if per_slot:
-            return _copy.run(None, (cotangent, inverse, table.shape))[0], None, None
-        flat = cotangent.reshape(table.size, -1)
-        return _sum.run(None, (flat, table, inverse, None))[0], None, None
 
-    result: mx.array = with_gradient(
-        rows,
-        backward,
-        (x, table, routing.slot_to_row),
-        stream,
-    )
-    return result
+def _copy_gradient(stream: Stream, pullback: Pullback) -> Named:
+    """Gives each slot its row of the cotangent."""
+    table, slot_to_row = pullback.inputs["table"], pullback.inputs["slot_to_row"]
+    return {"x": _copy.run(stream, (pullback.cotangents[0], slot_to_row, table.shape))[0]}
+
+
+def _permute_gradient(stream: Stream, pullback: Pullback) -> Named:
+    (cotangent,), inputs = pullback.cotangents, pullback.inputs
+    if cotangent.ndim == 2 and cotangent.dtype in _SUMMED_TYPES:
+        arguments = cotangent, inputs["table"], inputs["slot_to_row"], None
+        return {"x": _sum.run(stream, arguments)[0]}
+    return composing("permute", _permute_gradient_of_any_rows)(stream, pullback)
+
+
+def _permute_gradient_of_any_rows(pullback: Pullback) -> Named:
+    (cotangent,), inputs = pullback.cotangents, pullback.inputs
+    if not cotangent.size:
+        return zeros(pullback)
+    if cotangent.dtype not in _SUMMED_TYPES:
+        by_slot = _copy_gradient(_graph.stream(), pullback)["x"]
+        return {"x": by_slot.sum(inputs["slot_to_row"].ndim - 1, stream=_graph.stream())}
+    rows = cotangent.reshape(len(cotangent), -1)
+    return _permute_gradient(_graph.stream(), pullback._replace(cotangents=[rows]))
 
 
 def unpermute(
@@ -97,31 +82,27 @@ def unpermute(
         slot_to_row = mx.expand_dims(slot_to_row, 1, stream=stream)
         if isinstance(weights, mx.array) and weights.ndim == 1:
             weights = mx.expand_dims(weights, 1, stream=stream)
-    inputs = (rows, routing.row_to_slot, slot_to_row, weights)
-    y = _sum.run(stream, inputs)[0]
+    y = _sum.run(stream, (rows, routing.row_to_slot, slot_to_row, weights))[0]
     if not _ext.is_traced(y):
         return y
-    result: mx.array = with_gradient(
-        y,
-        _unpermute_gradients,
-        (*inputs, routing.row_to_token),
-        stream,
-    )
-    return result
+    inputs = {
+        "rows": rows,
+        "weights": weights,
+        "row_to_token": routing.row_to_token,
+        "row_to_slot": routing.row_to_slot,
+        "slot_to_row": slot_to_row,
+    }
+    return with_gradient("unpermute", [y], _unpermute_gradients, inputs, stream)[0]
 
 
-def _unpermute_gradients(
-    cotangent: mx.array,
-    _: mx.array,
-    rows: mx.array,
-    row_to_slot: mx.array,
-    slot_to_row: mx.array,
-    weights: mx.array | None,
-    row_to_token: mx.array,
-) -> MaybeArrays:
+def _unpermute_gradients(stream: Stream, pullback: Pullback) -> Named:
+    (cotangent,), inputs = pullback.cotangents, pullback.inputs
+    rows, slot_to_row = inputs["rows"], inputs["slot_to_row"]
     if not rows.size or not slot_to_row.size:
-        return [None] * 5
-    if weights is None:
-        return _copy.run(None, (cotangent, row_to_token, cotangent.shape[:-1]))[0], *[None] * 4
-    for_rows, dots = _sum_gradient.run(None, (rows, row_to_slot, weights, cotangent))
-    return for_rows, None, None, _copy.run(None, (dots, slot_to_row, dots.shape))[0], None
+        return composing("unpermute", zeros)(stream, pullback)
+    if "weights" not in inputs:
+        tokens = cotangent.shape[:-1]
+        return {"rows": _copy.run(stream, (cotangent, inputs["row_to_token"], tokens))[0]}
+    arguments = rows, inputs["row_to_slot"], inputs["weights"], cotangent
+    for_rows, dots = _sum_gradient.run(stream, arguments)
+    return {"rows": for_rows, "weights": _copy.run(stream, (dots, slot_to_row, dots.shape))[0]}

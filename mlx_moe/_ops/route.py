@@ -1,13 +1,13 @@
 """From the router's logits to ids and weights."""
 
 import functools
-from typing import Any
 
 import mlx.core as mx
 
-from mlx_moe import _ext, _samples
-from mlx_moe._dispatch import Arguments, MaybeArrays, Op, with_gradient
+from mlx_moe import _ext
+from mlx_moe._dispatch import Op
 from mlx_moe._engines import Stream
+from mlx_moe._gradient import Named, Pullback, composing, with_gradient, zeros
 from mlx_moe._stock import route as stock
 
 _CHOICES = {
@@ -33,13 +33,7 @@ def _options(*choices: object) -> _ext.RouteOptions:
     )
 
 
-def _sample(logits: mx.array, *_: Any) -> Arguments:
-    """Ranking the logits themselves leaves no near tie for rounding to decide."""
-    options = _options("softmax", "logit", "lower", "lower", "top2", "exclude")
-    return _samples.normal(0, 7, 72, dtype=logits.dtype), 5, None, 6, 3, True, 1.0, None, options
-
-
-_route = Op(_ext.route, stock.route, _sample)
+_route = Op("route", stock.route)
 
 
 def route(
@@ -85,30 +79,32 @@ def route(
     )
     if not _ext.is_traced(weights):
         return ids, weights
-    inputs = logits, bias, expert_scale
+    inputs = {"logits": logits, "bias": bias, "expert_scale": expert_scale}
     return _differentiable([ids, weights], inputs, options, normalize, scale, stream)
 
 
 def _differentiable(
     outputs: list[mx.array],
-    inputs: MaybeArrays,
+    inputs: dict[str, mx.array | None],
     options: _ext.RouteOptions,
     normalize: bool,
     scale: float,
     stream: Stream,
 ) -> tuple[mx.array, mx.array]:
-    def backward(
-        cotangents: Any, outputs: Any, logits: mx.array, _: Any, factors: Any
-    ) -> MaybeArrays:
-        def weigh(logits: mx.array, factors: mx.array | None = None) -> mx.array:
-            chosen = mx.stop_gradient(outputs[0])
-            return stock.weights_of(
-                stock.scores_of(logits, options), chosen, normalize, scale, factors
+    def gradients(pullback: Pullback) -> Named:
+        given, (ids, _), (_, cotangent), _ = pullback
+        # The bias only ranks, so its gradient is zero.
+        found = zeros(pullback)
+        if ids.size:
+            found["logits"], found["expert_scale"] = stock.route_gradients(
+                given["logits"],
+                mx.stop_gradient(ids),
+                cotangent * float(scale),
+                normalize,
+                given.get("expert_scale"),
+                options,
             )
+        return found
 
-        primals = [logits] if factors is None else [logits, factors]
-        gradients = mx.vjp(weigh, primals, [cotangents[1]])[1]
-        return gradients[0], None, gradients[-1]
-
-    ids, weights = with_gradient(outputs, backward, inputs, stream)
+    ids, weights = with_gradient("route", outputs, composing("route", gradients), inputs, stream)
     return mx.stop_gradient(ids, stream=stream), weights

@@ -4,11 +4,11 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
-from mlx_moe import _ext, _samples
-from mlx_moe._dispatch import Arguments, Op
-from mlx_moe._engines import Stream, on_stream
+from mlx_moe import _engines, _ext
+from mlx_moe._dispatch import Op
+from mlx_moe._engines import Stream
+from mlx_moe._graph import composed
 from mlx_moe._stock import sort as stock
-from mlx_moe._stock.ids import checked
 
 
 class Routing(NamedTuple):
@@ -20,12 +20,15 @@ class Routing(NamedTuple):
     offsets: mx.array  # [E + 1]: where each expert's padded rows start
     counts: mx.array  # [E]: the slots that each expert keeps
 
+    @property
+    def row_to_expert(self) -> mx.array:
+        """[P]: each row's expert. It is computed when asked for."""
+        stream = _engines.resolve(None)[1]
+        tables = self.row_to_slot, self.offsets
+        return composed("row_to_expert", stream, stock.row_to_expert, *tables)[0]
 
-def _sample(op: str, *_: Any) -> Arguments:
-    return op, _samples.ids(700, 3, experts=300), 300, 4, 900, 1500, None, False
 
-
-_sort = Op(_ext.sort_experts, stock.sort_experts, _sample)
+_sort = Op("sort_experts", stock.sort_experts)
 
 
 def _table(stream: Stream, op: str, ids: mx.array, *options: Any) -> list[mx.array]:
@@ -87,8 +90,9 @@ def sort_mask(
     """
     if not isinstance(mask, mx.array) or mask.ndim < 2:
         raise ValueError(f"sort_mask: mask is {_described(mask)}, but needs axes [tokens, experts]")
-    with on_stream(stream):
-        ids = mx.where(mx.stop_gradient(mask), mx.arange(mask.shape[-1]), -1)
+    own = _engines.resolve(stream)[1]
+    experts = mx.arange(mask.shape[-1], stream=own)
+    ids = mx.where(mx.stop_gradient(mask, stream=own), experts, -1, stream=own)
     options = (mask.shape[-1], block_size, capacity, max_rows, None, False)
     return Routing(*_table(stream, "sort_mask", ids, *options)[:5])
 
@@ -107,16 +111,8 @@ def sort_chunks(sizes: mx.array, order: mx.array, rows: int, *, stream: Stream =
             raise ValueError(f"sort_chunks: {name} has type {array.dtype}, but needs integers")
     if not isinstance(rows, int) or not 0 <= rows <= 2**30:
         raise ValueError(f"sort_chunks: rows is {rows!r}, but needs to be from 0 to {2**30}")
-    with on_stream(stream):
-        ends = mx.cumsum(mx.clip(sizes.astype(mx.int64), 0, rows))
-        chunks = mx.searchsorted(ends, mx.arange(rows, dtype=mx.int64), side="right")
-        # A chunk that is named twice goes to the later place, and a bad name to a spare one.
-        places = (
-            mx.full(sizes.size + 1, -1)
-            .at[checked(order, sizes.size)]
-            .maximum(mx.arange(order.size))
-        )
-        ids, places = chunks[:, None], places[:-1]
+    own = _engines.resolve(stream)[1]
+    ids, places = composed("sort_chunks", own, stock.chunk_ids, sizes, order, rows)
     return Routing(
         *_table(stream, "sort_chunks", ids, order.size, 1, None, None, places, False)[:5]
     )

@@ -3,6 +3,7 @@
 import mlx.core as mx
 
 from mlx_moe._ext import Rank, RouteOptions, Score
+from mlx_moe._stock.sums import sums_by_id
 
 _LARGEST = float(mx.finfo(mx.float32).max)
 
@@ -12,7 +13,7 @@ def _normalized(values: mx.array) -> mx.array:
     return values / mx.where(total == 0, 1, total)
 
 
-def scores_of(logits: mx.array, options: RouteOptions) -> mx.array:
+def _scores(logits: mx.array, options: RouteOptions) -> mx.array:
     wide = logits.astype(mx.float32)
     if options.score == Score.softmax:
         wide = mx.minimum(wide, _LARGEST)
@@ -21,15 +22,13 @@ def scores_of(logits: mx.array, options: RouteOptions) -> mx.array:
     elif options.score == Score.sigmoid:
         scores = mx.sigmoid(wide)
     else:
-        softplus = mx.logaddexp(wide, 0)
-        # The square root's gradient is infinite at 0.
-        scores = mx.sqrt(mx.where(softplus == 0, 1, softplus)) * (softplus != 0)
+        scores = mx.sqrt(mx.logaddexp(wide, 0))
     return (
         scores.astype(logits.dtype).astype(mx.float32) if options.rank == Rank.rounded else scores
     )
 
 
-def weights_of(
+def _weights(
     scores: mx.array, ids: mx.array, normalize: bool, scale: float, expert_scale: mx.array | None
 ) -> mx.array:
     weights = mx.take_along_axis(scores, ids, -1)
@@ -55,7 +54,7 @@ def route(
 ) -> list[mx.array]:
     if not logits.size:
         return [mx.zeros((*logits.shape[:-1], top_k), dtype) for dtype in (mx.int32, mx.float32)]
-    scores = scores_of(logits, options)
+    scores = _scores(logits, options)
     values = logits.astype(mx.float32) if options.rank == Rank.logit else scores
     values = mx.stop_gradient(values if bias is None else values + bias)
     values = mx.where(mx.isnan(values), -mx.inf, values)
@@ -74,4 +73,38 @@ def route(
     ids = mx.stop_gradient(
         _descending(values, options.ties_to_higher)[..., :top_k].astype(mx.int32)
     )
-    return [ids, weights_of(scores, ids, normalize, scale, expert_scale)]
+    return [ids, _weights(scores, ids, normalize, scale, expert_scale)]
+
+
+def route_gradients(
+    logits: mx.array,
+    ids: mx.array,
+    cotangent: mx.array,
+    normalize: bool,
+    expert_scale: mx.array | None,
+    options: RouteOptions,
+) -> tuple[mx.array, mx.array]:
+    """For the logits and the experts' scales.
+
+    They go through the scores' logarithms, since the square of a small sum of scores underflows.
+    """
+    scores = _scores(logits, options)
+    shares = _weights(scores, ids, normalize, 1.0, None)
+    for_expert_scale = sums_by_id(cotangent * shares, ids, logits.shape[-1])
+    if expert_scale is not None:
+        cotangent = cotangent * expert_scale[ids]
+    if normalize:
+        cotangent = cotangent - (cotangent * shares).sum(-1, keepdims=True)
+    for_logs = cotangent * shares
+
+    chosen = mx.take_along_axis(logits, ids, -1).astype(mx.float32)
+    if options.score == Score.sigmoid:
+        for_logs = for_logs * mx.sigmoid(-chosen)
+    elif options.score == Score.sqrt_softplus:
+        # Below this, the sigmoid and the softplus are both the exponential.
+        chosen = mx.maximum(chosen, -20)
+        for_logs = for_logs * mx.sigmoid(chosen) / (2 * mx.logaddexp(chosen, 0))
+    for_logits = mx.put_along_axis(mx.zeros(logits.shape), ids, for_logs, -1)
+    if options.score == Score.softmax and not normalize:
+        for_logits = for_logits - scores * for_logs.sum(-1, keepdims=True)
+    return for_logits, for_expert_scale

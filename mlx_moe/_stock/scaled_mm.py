@@ -2,9 +2,11 @@
 
 import mlx.core as mx
 
-from mlx_moe._blocks import Block
+from mlx_moe import _graph
+from mlx_moe._blocks import Block, PreshuffledScales
 from mlx_moe._stock.casts import cast_back
-from mlx_moe._stock.products import dequantized_fp8, gather_qmm
+from mlx_moe._stock.matmuls import dequantized_fp8, gather_qmm
+from mlx_moe._weights import ExpertWeights
 
 
 def scaled_mm(
@@ -19,12 +21,13 @@ def scaled_mm(
     dtype: mx.Dtype,
 ) -> list[mx.array]:
     # On the CPU, only float32 has a fast product.
-    is_narrow = dtype == mx.bfloat16 and mx.default_device() == mx.gpu
+    is_narrow = dtype == mx.bfloat16 and _graph.is_on_gpu()
     if a_scales is None or a_block is None:
         x = a.astype(mx.bfloat16 if is_narrow and a.dtype == dtype else mx.float32)
     else:
         x = cast_back(a, a_scales, a_block, mx.bfloat16 if is_narrow else mx.float32)[0]
-    fields = (b, b_scales, None, None, None, "fp8", None, None, b_block, preshuffled)
+    scales = PreshuffledScales(b_scales) if preshuffled else b_scales
+    weights = ExpertWeights(b, scales, mode="fp8", block=b_block)
     if indices is None:
-        return [(x @ dequantized_fp8(fields, x.dtype).T).astype(dtype)]
-    return [gather_qmm(x[:, None], fields, None, indices, True)[0].squeeze(1).astype(dtype)]
+        return [(x @ dequantized_fp8(weights, x.dtype).T).astype(dtype)]
+    return [gather_qmm(x[:, None], weights, None, indices, True)[0].squeeze(1).astype(dtype)]

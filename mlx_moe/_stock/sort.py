@@ -52,3 +52,17 @@ def sort_experts(
         counts[:num_experts],
         scattered(rows // block_size, mx.where(row < 0, -1, row // block_size), in_order),
     ]
+
+
+def row_to_expert(row_to_slot: mx.array, offsets: mx.array) -> list[mx.array]:
+    experts = mx.searchsorted(offsets[1:], mx.arange(row_to_slot.size), side="right")
+    return [mx.where(row_to_slot < 0, -1, experts.astype(mx.int32))]
+
+
+def chunk_ids(sizes: mx.array, order: mx.array, rows: int) -> list[mx.array]:
+    """Each row's old chunk as its id, and each old chunk's new place as the expert map."""
+    ends = mx.cumsum(mx.clip(sizes.astype(mx.int64), 0, rows))
+    chunks = mx.searchsorted(ends, mx.arange(rows, dtype=mx.int64), side="right")
+    # A chunk that is named twice goes to the later place, and a bad name to a spare one.
+    places = mx.full(sizes.size + 1, -1).at[checked(order, sizes.size)]
+    return [chunks[:, None], places.maximum(mx.arange(order.size))[:-1]]

@@ -14,7 +14,7 @@ from mlx_moe._models.swap import Module
 from mlx_moe._tuning import cache
 from mlx_moe._tuning.candidates import Chain, candidates
 from mlx_moe._tuning.winners import Winners, conditions
-from mlx_moe._weights import ExpertWeights, resolved_format
+from mlx_moe._weights import ExpertWeights, packing
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Problem:
         self.layer = layer
         weights = [ExpertWeights.from_module(leaf) for leaf in layer.leaves]
         lengths = [*[layer.width] * (len(weights) - 1), weights[0].weight.shape[1]]
-        formats = [resolved_format(w.fields(), n) for w, n in zip(weights, lengths, strict=True)]
+        formats = [packing(w, n) for w, n in zip(weights, lengths, strict=True)]
         share = getattr(layer.module, "_share", None)
         self.experts = share.expert_map.size if share else weights[0].weight.shape[0]
         self.top_k = min(layer.top_k or _USUAL_TOP_K, self.experts)

@@ -4,6 +4,7 @@ Each function has its op's signature, less `stream`. It takes MLX or NumPy array
 arrays, with sums in float64.
 """
 
+from mlx_moe.reference.activations import activate
 from mlx_moe.reference.arrays import rounded, to_numpy
 from mlx_moe.reference.casts import (
     cast_back,
@@ -13,8 +14,8 @@ from mlx_moe.reference.casts import (
     to_e4m3,
 )
 from mlx_moe.reference.formats import dequantize
+from mlx_moe.reference.matmuls import expert_mlp, gather_qmm, scaled_mm
 from mlx_moe.reference.permute import permute, unpermute
-from mlx_moe.reference.products import activate, expert_mlp, gather_qmm, scaled_mm
 from mlx_moe.reference.route import route
 from mlx_moe.reference.sort import align_block_size, sort_chunks, sort_experts, sort_mask
 

@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from mlx_moe._blocks import Block, unwrapped
-from mlx_moe._weights import ExpertWeights, resolved_format
+from mlx_moe._blocks import Block, PreshuffledScales
+from mlx_moe._weights import MODES, ExpertWeights
 from mlx_moe.reference.arrays import Array, to_numpy, wide
 
 E2M1 = np.array([sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
@@ -47,14 +47,18 @@ def dequantize(weights: ExpertWeights, expert: int, length: int | None = None) -
         return array[tuple(int(i) for i in np.unravel_index(expert, array.shape[:-2]))]
 
     if weights.block is not None:
-        stored, preshuffled = unwrapped(weights.scales)
         bare = E4M3[to_numpy(own(weights.weight))]
-        by_block = wide(own(stored)).T if preshuffled else wide(own(stored))
+        if isinstance(weights.scales, PreshuffledScales):
+            by_block = wide(own(weights.scales.by_group)).T
+        else:
+            by_block = wide(own(weights.scales))
         scaled: Array = bare * for_each_element(by_block, weights.block, bare.shape)
         return scaled
-    group_size, bits = resolved_format(weights.fields(), length)
-    codes = _unpack(to_numpy(own(weights.weight)), bits)
-    codes = codes.reshape(len(codes), codes.shape[1] // group_size, group_size)
+    words = to_numpy(own(weights.weight))
+    bits = words.shape[-1] * 32 // length if length else weights.bits or MODES[weights.mode].bits
+    codes, groups = _unpack(words, bits), weights.scales.shape[-1]
+    group_size = codes.shape[1] // max(groups, 1)
+    codes = codes.reshape(len(codes), groups, group_size)
     scales = to_numpy(own(weights.scales))[..., None]
     if weights.mode == "affine":
         values = codes * wide(scales) + wide(own(weights.biases))[..., None]

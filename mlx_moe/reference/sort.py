@@ -14,6 +14,13 @@ class Routing(NamedTuple):
     offsets: Array
     counts: Array
 
+    @property
+    def row_to_expert(self) -> Array:
+        experts = np.full(len(self.row_to_slot), -1, np.int32)
+        for expert, count in enumerate(self.counts):
+            experts[self.offsets[expert] :][:count] = expert
+        return experts
+
 
 def sort_experts(
     ids: Any,

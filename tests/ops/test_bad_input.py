@@ -55,7 +55,7 @@ CASES = [
     (product(w=UP.weight[0, 0]), r"w has shape \(16,\).*at least 2 axes"),
     (product(scales=UP.scales[:3]), r"scales has shape \(3, 64, 2\).*needs \(4, 64, 2\)"),
     (product(scales=UP.scales[:, :9], biases=UP.biases[:, :9]), r"scales has shape \(4, 9, 2\)"),
-    (product(scales=None), "wrong type"),
+    (product(scales=None), "scales is a NoneType"),
     (product(biases=None), "biases is None.*affine needs"),
     (product(biases=UP.biases[..., :1]), r"biases has shape \(4, 64, 1\).*\(4, 64, 2\)"),
     (product(scales=huge(4, 64, 2), biases=huge(4, 64, 2)), "scales has type int32"),

@@ -27,7 +27,7 @@ def block(layer, x, logits, stream=None):
     routing = mlx_moe.sort_experts(ids, 6, block_size=4, stream=stream)
     rows = mlx_moe.permute(y, routing, stream=stream)
     y = mx.expand_dims(mlx_moe.unpermute(rows, routing, weights, stream=stream), (1, 2))
-    return mlx_moe.gather_qmm(y, *layer["up"].fields()[:3], None, ids, stream=stream)
+    return mlx_moe.gather_qmm(y, *problems.quantized(layer["up"])[0], None, ids, stream=stream)
 
 
 def inputs(rng, tokens):

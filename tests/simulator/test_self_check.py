@@ -212,11 +212,11 @@ def test_right_products_pass_their_check(mac, rng, format, transpose):
 
 
 @pytest.mark.parametrize("name", ["nax", "simdgroup"])
-def test_a_dense_product_passes_its_check_with_no_sort(mac, rng, name):
+def test_a_dense_matmul_is_checked_with_a_sort_too(mac, rng, name):
     made = problems.weights(rng, (40, 128))
     with mac.asked_for(name):
         mlx_moe.gather_qmm(problems.normal(rng, 70, 128), made.weight, made.scales, made.biases)
-    assert mac.entries and all("gemm" in entry for entry in mac.entries)
+    assert all(any(name in entry for entry in mac.entries) for name in ("gemm", "sort_for_tiles"))
 
 
 def test_right_sort_passes_its_check(mac, rng):

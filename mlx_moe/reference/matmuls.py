@@ -5,9 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from mlx_moe._activation import Activation, as_activation
+from mlx_moe._activation import Activation
 from mlx_moe._blocks import Block
-from mlx_moe._weights import ExpertWeights, resolved_format
+from mlx_moe._weights import MODES, ExpertWeights
+from mlx_moe.reference.activations import activate
 from mlx_moe.reference.arrays import Array, checked_ids, rounded, wide
 from mlx_moe.reference.casts import cast_back, per_token_cast
 from mlx_moe.reference.formats import dequantize
@@ -45,7 +46,7 @@ def gather_qmm(
     )
     right = np.where(left < 0, -1, right)
     rows = rows.reshape(math.prod(rows.shape[:-2]), *rows.shape[-2:])
-    length = scales.shape[-1] * resolved_format(weights.fields(), None)[0]
+    length = scales.shape[-1] * (group_size or MODES[mode].group_size)
     y = np.zeros((*right.shape, rows.shape[-2], w.shape[-2] if transpose else length))
     for expert in np.unique(right[right >= 0]):
         matrix = dequantize(weights, expert)
@@ -81,34 +82,6 @@ def scaled_mm(
         left, right = map(np.abs, operands) if absolute else operands
         y[experts == expert] = left @ right
     return y
-
-
-def _sigmoid(values: Array) -> Array:
-    result: Array = np.exp(-np.logaddexp(0, -values))
-    return result
-
-
-def activate(gate: Array, up: Array | float, activation: str | Activation) -> Array:
-    activation = as_activation(activation)
-    _, alpha, limit = activation.fields
-    capped, clipped = np.minimum(gate, limit), np.clip(up, -limit, limit)
-    formulas = {
-        "swiglu": lambda: capped * _sigmoid(capped) * clipped,
-        "swiglu_oai": lambda: capped * _sigmoid(alpha * capped) * (clipped + 1),
-        "swiglu_capped": lambda: np.minimum(gate * _sigmoid(gate), limit) * clipped,
-        "geglu": lambda: (
-            gate / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (gate + 0.044715 * gate**3))) * up
-        ),
-        "situ": lambda: (
-            alpha
-            * np.tanh(gate / alpha)
-            * _sigmoid(gate)
-            * (up if limit == np.inf else limit * np.tanh(up / limit))
-        ),
-        "relu2": lambda: np.maximum(gate, 0) ** 2 * up,
-    }
-    result: Array = formulas[activation.kind]()  # type: ignore[no-untyped-call]
-    return result
 
 
 def expert_mlp(

@@ -1,0 +1,40 @@
+"""Sort, project, unsort."""
+
+import math
+from collections.abc import Callable
+from typing import NamedTuple
+
+import mlx.core as mx
+
+# MLX has a tiled kernel only for sorted rows. mlx-lm sorts from this many, too.
+_SORT_FROM = 64
+
+
+class Slots(NamedTuple):
+    """Matrices [..., M, K] and their experts, with batch axes that broadcast."""
+
+    rows: mx.array
+    experts: mx.array
+    # If they are sorted by expert, each one's flat position in the batch axes of x.
+    sources: mx.array | None = None
+
+    @property
+    def is_sorted(self) -> bool:
+        return self.sources is not None
+
+
+def by_expert(project: Callable[[Slots], mx.array], x: mx.array, experts: mx.array) -> mx.array:
+    """`project` of the matrices `x` [..., M, K], in expert order if that pays: [..., M, N].
+
+    The batch axes of `x` need to broadcast to the shape of `experts`.
+    """
+    if experts.size < _SORT_FROM or x.shape[-2] > 1:
+        return project(Slots(x, experts))
+    order, batch = mx.argsort(experts.flatten()), x.shape[:-2]
+    if batch == (*experts.shape[:-1], 1):
+        sources = order // experts.shape[-1]
+    else:
+        positions = mx.arange(math.prod(batch)).reshape(batch)
+        sources = mx.broadcast_to(positions, experts.shape).flatten()[order]
+    y = project(Slots(x.reshape(-1, *x.shape[-2:])[sources], experts.flatten()[order], sources))
+    return y[mx.argsort(order)].reshape(*experts.shape, *y.shape[-2:])
