@@ -20,6 +20,9 @@ _AnyActivation = str | Activation | Callable[..., mx.array]
 
 
 class _Switch(Experts, nn.Module):  # type: ignore[misc]
+    # So there is no other code to compare it with.
+    is_the_formula = True
+
     def __init__(self, activation: _AnyActivation) -> None:
         super().__init__()
         self.activation = activation if callable(activation) else as_activation(activation)

@@ -1,45 +1,26 @@
-"""Recognises the activation modules that the kernels can compute."""
+"""The activations that a layer's code might be computing."""
 
-import functools
-from collections.abc import Callable
+import contextlib
+import itertools
+from collections.abc import Iterator
 from typing import Any
 
 import mlx.core as mx
-import mlx.nn as nn
 
-from mlx_moe._activation import Activation
-from mlx_moe._models.swap import Module, class_name
+from mlx_moe._activation import KINDS, Activation
 from mlx_moe._stock.activations import activate
 
-_made = functools.cache(Activation)
 
-_GATED: dict[str, Callable[[Module], Activation]] = {
-    "switch_layers.SwiGLU": lambda _: _made("swiglu"),
-    "muse_spark.PreciseSwiGLU": lambda _: _made("swiglu"),
-    "deepseek_v41.DeepseekV41SwiGLU": lambda m: _made("swiglu", limit=m.limit),
-    "activations.SwigluOAI": lambda m: _made("swiglu_oai", alpha=m._alpha, limit=m._limit),
-    "step3p5.ClampedSwiGLU": lambda m: _made("swiglu_capped", limit=m.limit),
-    "gemma4_text.GeGLU": lambda _: _made("geglu"),
-    "kimi_k3.SiTU": lambda m: _made("situ", beta=m.beta, linear_beta=m.linear_beta),
-}
-
-
-def recognised(activation: Any, has_gate: bool) -> Activation | None:
-    if isinstance(activation, Activation):
-        return activation
-    if has_gate:
-        translate = _GATED.get(class_name(activation))
-        return translate(activation) if translate else None
-    kind = type(activation)
-    if kind is nn.ReLU2 or activation is nn.relu2:
-        return _made("relu2")
-    if kind is nn.SiLU or activation is nn.silu:
-        return _made("silu")
-    if (
-        kind is nn.GELU and activation._approx in ("precise", "tanh")
-    ) or activation is nn.gelu_approx:
-        return _made("gelu_tanh")
-    return None
+def candidates(*owners: Any) -> Iterator[Activation]:
+    """Each kind, with each choice of its parameters among the numbers that `owners` hold."""
+    held = (getattr(owner, "__dict__", {}).values() for owner in owners)
+    numbers = dict.fromkeys(v for v in itertools.chain(*held) if type(v) in (int, float) and v)
+    for kind in KINDS[1:]:
+        defaults = Activation(kind).parameters
+        choices = [[*numbers, default] for default in defaults.values()]
+        for values in itertools.product(*choices):
+            with contextlib.suppress(ValueError):
+                yield Activation(kind, **dict(zip(defaults, values, strict=True)))
 
 
 def apply(activation: Any, up: mx.array, gate: mx.array | None) -> mx.array:
@@ -49,18 +30,32 @@ def apply(activation: Any, up: mx.array, gate: mx.array | None) -> mx.array:
     wide = up.astype(mx.float32)
     if gate is None:
         return activate(wide, 1.0, activation.fields).astype(up.dtype)
-    return activate(gate.astype(mx.float32), wide, activation.fields).astype(up.dtype)
+    hidden = activate(gate.astype(mx.float32), wide, activation.fields)
+    return hidden.astype(mx.result_type(up, gate))
 
 
-def is_supported(activation: Any, has_gate: bool) -> bool:
-    """Compares values too, since a later mlx-lm may give a known class another formula."""
+def is_close(values: mx.array, expected: mx.array) -> bool:
+    """Close enough to tell the exact GELU from its tanh form."""
+    same_kind = (values.shape, values.dtype) == (expected.shape, expected.dtype)
+    return same_kind and bool(mx.allclose(values, expected, rtol=1e-3, atol=1e-4))
+
+
+def recognised(activation: Any, has_gate: bool) -> Activation | None:
+    """The kernels' activation that gives this callable's values."""
+    if isinstance(activation, Activation):
+        return activation
+    if isinstance(activation, dict) and activation:
+        return None  # It has parameters.
+    values = mx.sinh(mx.linspace(-9, 9, 96))
+    up, gate = mx.meshgrid(values[::3], values) if has_gate else (values, None)
+    # Two formulas for one function differ by rounding, which a large up projection multiplies.
+    size = mx.maximum(mx.abs(up), 1)
     try:
-        ours = recognised(activation, has_gate)
-    except (AttributeError, ValueError):
-        return False
-    if ours is None:
-        return False
-    values = mx.sinh(mx.linspace(-5, 5, 32))
-    up, gate = mx.meshgrid(values, values)
-    results = [apply(a, up, gate if has_gate else None) for a in (ours, activation)]
-    return bool(mx.allclose(results[0], results[1], rtol=1e-3, atol=1e-3))
+        expected = apply(activation, up, gate)
+        for ours in candidates(activation):
+            fits = has_gate or not ours.needs_gate
+            if fits and is_close(apply(ours, up, gate) / size, expected / size):
+                return ours
+    except Exception:  # Someone else's code can raise anything.
+        pass
+    return None

@@ -1,12 +1,14 @@
-"""Fuses the router and the weighted sum of the mlx-lm blocks that are listed here."""
+"""Fuses the router and the weighted sum of the blocks that are listed here."""
 
+import functools
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 import mlx.core as mx
 from mlx.nn.layers.distributed import sum_gradients
 
-from mlx_moe._models.experts import mix
+from mlx_moe._models.experts import mix, rows_type
 from mlx_moe._models.styles import (
     Style,
     biased,
@@ -18,7 +20,7 @@ from mlx_moe._models.styles import (
     softmax_first,
     top_logits,
 )
-from mlx_moe._models.swap import Module, Swapped, class_name
+from mlx_moe._models.swap import Module, Swapped, class_name, restore, stock_class, swap
 
 _GATE = child("gate")
 _DEEPSEEK_V3 = biased(own_weight)
@@ -149,26 +151,72 @@ PAIRS: dict[str, Pair] = {
 }
 
 
+# Where the type of a block's weighted sum comes from, when its parts' types differ.
+SUM_TYPES = ("rows", "rows and logits", "input")
+
+
+def adapter_name(module: Module) -> str:
+    """The module's key in the tables above. The name only proposes an adapter for the check."""
+    return _adapter_name(class_name(module))
+
+
+@functools.cache
+def _adapter_name(name: str) -> str:
+    if not name.startswith("mlx_vlm.models."):
+        return name
+    parts = name.split(".")
+    return f"{parts[2]}.{parts[-1]}"
+
+
+@dataclass(frozen=True)
+class Fit:
+    """What the check found out about a block."""
+
+    sum_type: str
+    # The stock code that it was made against.
+    code: tuple[Any, ...]
+
+
+def _code(*modules: Module) -> tuple[Any, ...]:
+    return tuple(stock_class(module).__call__ for module in modules)
+
+
 class FusedRouter(Swapped):
-    def __call__(self, x: mx.array) -> tuple[mx.array, mx.array]:
-        return STYLES[class_name(self)](self, x)
+    def __call__(self: Module, x: mx.array, *arguments: Any, **options: Any) -> Any:
+        if arguments or options or self._fit.code[1:] != _code(self):
+            return self.stock_class.__call__(self, x, *arguments, **options)
+        style = STYLES[adapter_name(self)]
+        return style.choose(self, style.logits(self, x))
 
 
 class FusedBlock(Swapped):
-    def __call__(self: Module, x: mx.array) -> mx.array:
-        name = class_name(self)
-        block = BLOCKS[name]
+    def __call__(self: Module, x: mx.array, *arguments: Any, **options: Any) -> Any:
+        block, fit = BLOCKS[adapter_name(self)], self._fit
+        router = self[block.router] if block.router else self
+        if arguments or options or fit.code != _code(self, router):
+            return self.stock_class.__call__(self, x, *arguments, **options)
         group = vars(self).get("sharding_group")
         if group is not None:
             x = sum_gradients(group)(x)
-        ids, weights = self[block.router](x) if block.router else STYLES[name](self, x)
-        y = block.body(self, x, lambda rows: mix(self[block.experts], rows, ids, weights))
+        style, experts = STYLES[adapter_name(router)], self[block.experts]
+        logits = style.logits(router, x)
+        ids, weights = style.choose(router, logits)
+
+        def routed(rows: mx.array) -> mx.array:
+            dtype = rows.dtype if fit.sum_type == "input" else None
+            if fit.sum_type == "rows and logits" and logits.dtype != rows.dtype:
+                dtype = mx.result_type(logits, rows_type(experts, rows.dtype))
+            return mix(experts, rows, ids, weights, dtype)
+
+        y = block.body(self, x, routed)
         return y if group is None else mx.distributed.all_sum(y, group=group)
 
 
 class FusedSum(Swapped):
-    def __call__(self: Module, x: mx.array, ids: mx.array, weights: mx.array) -> mx.array:
-        pair = PAIRS[class_name(self)]
+    def __call__(self: Module, x: mx.array, ids: mx.array, weights: mx.array) -> Any:
+        if self._fit.code[:1] != _code(self):
+            return self.stock_class.__call__(self, x, ids, weights)
+        pair = PAIRS[adapter_name(self)]
         return mix(self[pair.experts], x, ids, weights, pair.dtype)
 
 
@@ -181,15 +229,31 @@ class Site:
 
     @property
     def layout(self) -> Block | Pair:
-        return BLOCKS.get(class_name(self.block)) or PAIRS[class_name(self.block)]
+        return BLOCKS.get(adapter_name(self.block)) or PAIRS[adapter_name(self.block)]
 
     @property
     def style(self) -> Style:
-        return STYLES[class_name(self.router)]
+        return STYLES[adapter_name(self.router)]
 
     def swaps(self) -> list[tuple[Module, type]]:
-        outer = (self.block, FusedSum if isinstance(self.layout, Pair) else FusedBlock)
-        return [outer] if self.router is self.block else [outer, (self.router, FusedRouter)]
+        if isinstance(self.layout, Pair):
+            return [(self.block, FusedSum), (self.router, FusedRouter)]
+        return [(self.block, FusedBlock)]
+
+    def fuse(self, sum_type: str) -> None:
+        for module, mixin in self.swaps():
+            swap(module, mixin)
+            module._fit = Fit(sum_type, _code(self.block, self.router))
+
+    def restore(self) -> None:
+        for module, _ in self.swaps():
+            restore(module)
+            module.__dict__.pop("_fit", None)
+
+    @property
+    def is_fused(self) -> bool:
+        code = _code(self.block, self.router)
+        return all("_fit" in vars(m) and m._fit.code == code for m, _ in self.swaps())
 
     def __call__(self, x: mx.array) -> mx.array:
         routing = self.router(x) if isinstance(self.layout, Pair) else ()
@@ -199,10 +263,10 @@ class Site:
 
 def site_of(parent: Module, grandparent: Module) -> Site | None:
     """The adapter's place around an expert layer, if there is an adapter for it."""
-    if block := BLOCKS.get(class_name(parent)):
+    if block := BLOCKS.get(adapter_name(parent)):
         router = parent.get(block.router) if block.router else parent
-    elif (pair := PAIRS.get(class_name(parent))) and isinstance(grandparent, dict):
+    elif (pair := PAIRS.get(adapter_name(parent))) and isinstance(grandparent, dict):
         router = grandparent.get(pair.router)
     else:
         return None
-    return Site(parent, router) if class_name(router) in STYLES else None
+    return Site(parent, router) if adapter_name(router) in STYLES else None

@@ -1,29 +1,19 @@
-"""Runs a module that has the parameters of mlx-lm's SwitchGLU or SwitchMLP."""
+"""Runs an expert layer that computes our formula."""
 
-from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import mlx.core as mx
-from mlx.nn.layers.distributed import sum_gradients
 
-from mlx_moe._activation import Activation
-from mlx_moe._models import activations, unfused
-from mlx_moe._models.swap import Module, Swapped, class_name
-from mlx_moe._models.unfused import LORA, QUANTIZED
+from mlx_moe._models import projections, unfused
+from mlx_moe._models.formula import Formula, formula_of
+from mlx_moe._models.share import Share, with_summed_gradients
+from mlx_moe._models.swap import Module, Swapped, with_children
 from mlx_moe._ops.expert_mlp import run_layer
-from mlx_moe._stock.ids import checked
 from mlx_moe._tuning.winners import Winners
-from mlx_moe._weights import weights_of
 
-STOCK_CLASSES = ("switch_layers.SwitchGLU", "switch_layers.SwitchMLP")
-
-
-@dataclass(frozen=True)
-class Share:
-    """The experts that one rank holds."""
-
-    group: mx.distributed.Group
-    expert_map: mx.array
+# mlx-vlm verifies drafts of up to this many tokens, and needs the bits that decoding would give.
+_LONGEST_DRAFT = 8
 
 
 class Experts:
@@ -34,31 +24,57 @@ class Experts:
     # Why the block around this layer runs its stock router.
     _router_note: str | None = None
 
-    def __call__(self, x: mx.array, indices: mx.array) -> mx.array:
-        return mix(self, x, indices, None)
+    def __setitem__(self: Module, name: str, child: Any) -> None:
+        if self._share is not None:
+            self._share.adopt(child)
+        dict.__setitem__(self, name, child)
 
 
 class PatchedExperts(Experts, Swapped):
-    pass
+    def __call__(self: Module, x: mx.array, *arguments: Any, **options: Any) -> mx.array:
+        if len(arguments) == 1 and not options:
+            return mix(self, x, arguments[0], None)
+        is_only_ids = not arguments and list(options) == ["indices"]
+        if is_only_ids or formula_of(self).combines:
+            return _combined(self, x, *arguments, **options)
+        return _stock(self, x, *arguments, **options)
 
 
-def is_expert_layer(module: Module) -> bool:
-    """True of subclasses too."""
-    return any(kind.__name__ in ("SwitchGLU", "SwitchMLP") for kind in type(module).__mro__)
+class PatchedMaskingExperts(PatchedExperts):
+    def masked(self, x: mx.array, indices: mx.array) -> mx.array:
+        return mix(self, x, indices, None)
 
 
-def projection_names(layer: Module) -> tuple[str, ...]:
-    return ("gate_proj", "up_proj", "down_proj") if "gate_proj" in layer else ("fc1", "fc2")
+def mixin_for(formula: Formula) -> type:
+    return PatchedMaskingExperts if formula.masks else PatchedExperts
 
 
-def projections(layer: Module) -> list[Module]:
-    if "gate_proj" in layer:
-        return [layer["gate_proj"], layer["up_proj"], layer["down_proj"]]
-    return [layer["fc1"], layer["fc2"]]
+def _combined(
+    layer: Module,
+    x: mx.array,
+    indices: mx.array,
+    weights: mx.array | None = None,
+    shared: mx.array | None = None,
+    residual: Any = None,
+) -> mx.array:
+    y = mix(layer, x, indices, weights)
+    return y if shared is None and residual is None else layer._combine(y, None, shared, residual)
 
 
-def without_lora(leaf: Module) -> Module:
-    return leaf["linear"] if class_name(leaf) == LORA else leaf
+def _stock(layer: Module, *arguments: Any, **options: Any) -> mx.array:
+    if layer._share is not None or not isinstance(layer, Swapped):
+        why = formula_of(layer).obstacle or "it was called with more than x and indices"
+        raise ValueError(f"this {type(layer).__name__} cannot run: {why}")
+    y: mx.array = layer.stock_class.__call__(layer, *arguments, **options)
+    return y
+
+
+def rows_type(layer: Module, dtype: mx.Dtype) -> mx.Dtype:
+    """The type of the experts' outputs, for an input of this type."""
+    for child in layer.values():
+        if (base := projections.base_of(child)) is not None:
+            dtype = projections.result_type(base, dtype)
+    return dtype
 
 
 def mix(
@@ -68,71 +84,120 @@ def mix(
     weights: mx.array | None,
     dtype: mx.Dtype | None = None,
 ) -> mx.array:
-    """The experts' outputs, summed if there are weights."""
+    """The experts' outputs, summed if there are weights. By default in the outputs' own type."""
     if not isinstance(layer, Experts):
         return _summed(layer(x, ids), weights, dtype)
-    if layer._share is None:
-        return _local(layer, x, ids, weights, dtype)
-    group = layer._share.group
-    x = sum_gradients(group)(x)
-    if weights is None:
-        return mx.distributed.all_sum(_local(layer, x, ids, None, dtype), group=group)
-    part = _local(layer, x, ids, sum_gradients(group)(weights), mx.float32)
-    return mx.distributed.all_sum(part, group=group).astype(dtype or x.dtype)
-
-
-def _local(
-    layer: Module, x: mx.array, ids: mx.array, weights: mx.array | None, dtype: mx.Dtype | None
-) -> mx.array:
+    formula = formula_of(layer)
+    if formula.obstacle:
+        return _summed(_stock(layer, x, ids), weights, dtype)
     if x.shape[:-1] != ids.shape[:-1]:
         tokens = mx.broadcast_shapes(x.shape[:-1], ids.shape[:-1])
         x, ids = (mx.broadcast_to(a, (*tokens, a.shape[-1])) for a in (x, ids))
-    leaves = projections(layer)
-    if layer._share is not None and not without_lora(leaves[0])["weight"].size:
-        # A rank with no experts must still depend on x, to join the sum of its gradients.
-        return _summed(mx.repeat(0 * x[..., None, :], ids.shape[-1], -2), weights, dtype)
-    # A module finds its children as attributes only after a costly failure.
-    own = layer.get("activation")
-    activation = activations.recognised(layer.activation if own is None else own, len(leaves) == 3)
-    if activation is not None and QUANTIZED.issuperset(map(class_name, leaves)):
-        if layer._winners is None:
-            return fused(layer, leaves, activation, x, ids, weights, dtype)
-        call = partial(fused, layer, leaves, activation, x, ids, weights, dtype)
-        winners: Winners = layer._winners
-        return winners.run(call, leaves, x, ids)
-    return _summed(_unfused(layer, leaves, x, ids), weights, dtype)
+    return _mixed(layer, formula, x, ids, weights, dtype)
+
+
+def _mixed(
+    layer: Module,
+    formula: Formula,
+    x: mx.array,
+    ids: mx.array,
+    weights: mx.array | None,
+    dtype: mx.Dtype | None,
+) -> mx.array:
+    if not (formula.combines and _is_a_draft(layer, x)):
+        run = _local if layer._share is None else _over_ranks
+        return run(layer, formula, [layer[name] for name in formula.names], x, ids, weights, dtype)
+    steps = []
+    for at in (slice(step, step + 1) for step in range(x.shape[1])):
+        own = None if weights is None else mx.broadcast_to(weights, ids.shape)[:, at]
+        steps.append(_mixed(layer, formula, x[:, at], ids[:, at], own, dtype))
+    return mx.concatenate(steps, axis=1)
+
+
+def _is_a_draft(layer: Module, x: mx.array) -> bool:
+    return x.ndim == 3 and 1 < x.shape[1] <= _LONGEST_DRAFT and not layer.training
+
+
+def _over_ranks(
+    layer: Module,
+    formula: Formula,
+    leaves: list[Module],
+    x: mx.array,
+    ids: mx.array,
+    weights: mx.array | None,
+    dtype: mx.Dtype | None,
+) -> mx.array:
+    share, names = layer._share, ("lora_a", "lora_b")
+    adapters = [leaf[name] for leaf in leaves if projections.is_lora(leaf) for name in names]
+    given = [x, *adapters, *([] if weights is None else [weights])]
+    arrays = iter(with_summed_gradients(given, share.group))
+    x = next(arrays)
+    leaves = [
+        with_children(leaf, **{name: share.of(next(arrays)) for name in names})
+        if projections.is_lora(leaf)
+        else leaf
+        for leaf in leaves
+    ]
+    weights = next(arrays, None)
+    part = _local(layer, formula, leaves, x, ids, weights, None if weights is None else mx.float32)
+    whole = mx.distributed.all_sum(part, group=share.group)
+    return whole.astype(dtype or rows_type(layer, x.dtype))
+
+
+def _local(
+    layer: Module,
+    formula: Formula,
+    leaves: list[Module],
+    x: mx.array,
+    ids: mx.array,
+    weights: mx.array | None,
+    dtype: mx.Dtype | None,
+) -> mx.array:
+    if formula.activation is None or not all(map(projections.is_served, leaves)):
+        rows, is_kept = unfused.outputs(layer, formula, leaves, x, ids)
+        return _summed(rows, weights if weights is None else mx.where(is_kept, weights, 0), dtype)
+    winners: Winners | None = layer._winners
+    if winners is None:
+        return fused(layer, formula, leaves, x, ids, weights, dtype)
+    call = partial(fused, layer, formula, leaves, x, ids, weights, dtype)
+    return winners.run(call, leaves, x, ids)
 
 
 def fused(
     layer: Module,
+    formula: Formula,
     leaves: list[Module],
-    activation: Activation,
     x: mx.array,
     ids: mx.array,
     weights: mx.array | None,
     dtype: mx.Dtype | None = None,
 ) -> mx.array:
-    gate = weights_of(leaves[0]) if len(leaves) == 3 else None
-    up, down = weights_of(leaves[-2]), weights_of(leaves[-1])
-    if up.biases is not None and up.scales.dtype != x.dtype:
-        # Stock promotes too.
-        x = x.astype(mx.result_type(x, up.scales))
+    assert formula.activation is not None
+    hidden_type = given_type = x.dtype
+    for leaf in leaves[:-1]:
+        hidden_type = projections.result_type(leaf, hidden_type)
+    if hidden_type != given_type:
+        x = x.astype(hidden_type)
+    if formula.is_joined:
+        gate, up = projections.halves(leaves[0])
+    else:
+        gate = projections.weights(leaves[0]) if len(leaves) == 3 else None  # type: ignore[assignment]
+        up = projections.weights(leaves[-2])
     share = getattr(layer, "_share", None)
-    return run_layer(x, ids, weights, gate, up, down, activation, share and share.expert_map, dtype)
+    return run_layer(
+        x,
+        ids,
+        weights,
+        gate,
+        up,
+        projections.weights(leaves[-1]),
+        formula.activation,
+        share and share.expert_map,
+        dtype or projections.result_type(leaves[-1], hidden_type),
+    )
 
 
 def _summed(rows: mx.array, weights: mx.array | None, dtype: mx.Dtype | None) -> mx.array:
     if weights is None:
         return rows
-    wide = mx.result_type(rows.dtype, dtype or rows.dtype)
-    return (rows * weights[..., None].astype(wide)).sum(-2).astype(dtype or rows.dtype)
-
-
-def _unfused(layer: Module, leaves: list[Module], x: mx.array, ids: mx.array) -> mx.array:
-    share, activation = layer._share, layer.activation
-    if share is None and isinstance(layer, Swapped):
-        # Ids that were made for mlx-lm's layer are in range.
-        return unfused.outputs(leaves, activation, x, ids)
-    ids = checked(ids, len(without_lora(leaves[0])["weight"]), share and share.expert_map)
-    y = unfused.outputs(leaves, activation, x, mx.maximum(ids, 0))
-    return mx.where(ids[..., None] >= 0, y, 0)
+    return (rows * weights[..., None].astype(mx.float32)).sum(-2).astype(dtype or rows.dtype)

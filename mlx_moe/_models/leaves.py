@@ -3,10 +3,10 @@
 import mlx.core as mx
 import mlx.nn as nn
 
+from mlx_moe._models.projections import product
+
 
 class QuantizedSwitchLinear(nn.Module):  # type: ignore[misc]
-    """Only holds parameters: the layer around it does the product."""
-
     def __init__(
         self, linear: "SwitchLinear", group_size: int | None, bits: int | None, mode: str
     ) -> None:
@@ -17,6 +17,9 @@ class QuantizedSwitchLinear(nn.Module):  # type: ignore[misc]
         if "bias" in linear:
             self.bias = linear.bias
         self.freeze()
+
+    def __call__(self, x: mx.array, indices: mx.array, sorted_indices: bool = False) -> mx.array:
+        return product(self, x, indices)
 
 
 class SwitchLinear(nn.Module):  # type: ignore[misc]

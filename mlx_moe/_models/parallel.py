@@ -10,13 +10,13 @@ from typing import Any
 
 import mlx.core as mx
 import numpy as np
-from mlx.utils import tree_map_with_path
 
+from mlx_moe._models import experts
 from mlx_moe._models.checkpoints import located, mlx_lm_module
-from mlx_moe._models.experts import Experts, PatchedExperts, Share, projection_names
 from mlx_moe._models.layers import Layer, expert_layers
 from mlx_moe._models.patching import patch
-from mlx_moe._models.swap import Module, Swapped, class_name, swap
+from mlx_moe._models.share import PartialProjection, Share
+from mlx_moe._models.swap import Module, Swapped, swap
 
 _REFUSAL = (
     "this rank holds only its share of the experts, so saving would give a broken checkpoint."
@@ -29,6 +29,16 @@ _partial_layers: "weakref.WeakValueDictionary[int, Module]" = weakref.WeakValueD
 class PartialModel(Swapped):
     def save_weights(self, file: str) -> None:
         raise ValueError(f"save_weights: {_REFUSAL}")
+
+    def load_weights(self: Module, file_or_weights: Any, strict: bool = True) -> Module:
+        """Takes the weights of the whole model, or of this rank."""
+        given = mx.load(file_or_weights) if isinstance(file_or_weights, str) else file_or_weights
+        weights = dict(given)  # type: ignore[arg-type]
+        for path, module in self.named_modules():
+            for name in module if issubclass(type(module), PartialProjection) else ():
+                if (key := f"{path}.{name}") in weights:
+                    weights[key] = module._share.of(weights[key])
+        return self.stock_class.load_weights(self, list(weights.items()), strict)
 
 
 def load_expert_parallel(
@@ -51,8 +61,8 @@ def load_expert_parallel(
     layers = expert_layers(model)
     if not layers:
         raise ValueError(f"{path} is a dense model, with no experts to split over ranks")
-    if custom := [layer for layer in layers if not layer.has_known_class]:
-        raise ValueError(f"cannot split {custom[0].path}, a {class_name(custom[0].module)}")
+    if custom := [layer for layer in layers if layer.formula.obstacle]:
+        raise ValueError(f"cannot split {custom[0].path}: {custom[0].why_unfused()}")
 
     if group.size() > 1:
         checkpoint = _Checkpoint(folder, options.get("adapter_path"))
@@ -62,13 +72,17 @@ def load_expert_parallel(
         _guard_mlx_lm_saving()
     mx.eval(model.parameters())
     patch(model)
-    # A rank that loads slowly would otherwise time out the others' first GPU collective.
-    mx.eval(mx.distributed.all_sum(mx.array(1), group=group, stream=mx.cpu))
+    wait_for_ranks(group)
     return (model, tokenizer, config) if return_config else (model, tokenizer)
 
 
-def share_of(experts: int, rank: int, ranks: int) -> range:
-    return range(experts * rank // ranks, experts * (rank + 1) // ranks)
+def wait_for_ranks(group: mx.distributed.Group | None = None) -> None:
+    """A rank that loads or tunes slowly would time out the others' first GPU collective."""
+    mx.eval(mx.distributed.all_sum(mx.array(1), group=group, stream=mx.cpu))
+
+
+def share_of(count: int, rank: int, ranks: int) -> range:
+    return range(count * rank // ranks, count * (rank + 1) // ranks)
 
 
 class _Checkpoint:
@@ -87,12 +101,10 @@ class _Checkpoint:
                     self._tensors[name] = file, start + begin, end - begin, entry["shape"]
         # A full fine-tune replaces the checkpoint's own tensors.
         for name in mx.load(str(Path(adapter, "adapters.safetensors"))) if adapter else ():
-            self._tensors.pop(str(name), None)
+            self._tensors.pop(str(name).replace(".linear.", "."), None)
 
     def rows(self, name: str, whole: mx.array, share: range) -> mx.array:
         shape = (len(share), *whole.shape[1:])
-        if not share:
-            return mx.zeros(shape, whole.dtype)
         entry = self._tensors.get(name)
         if entry is None or entry[2:] != (whole.nbytes, list(whole.shape)):
             # Unlike a slice, a gather lets go of the whole.
@@ -107,20 +119,17 @@ class _Checkpoint:
 
 def _keep_share(layer: Layer, group: mx.distributed.Group, checkpoint: _Checkpoint) -> None:
     module, count = layer.module, layer.leaves[0]["weight"].shape[0]
-    share = share_of(count, group.rank(), group.size())
-
-    def rows(name: str, whole: mx.array) -> mx.array:
-        # The checkpoint knows nothing of the LoRA that wraps a projection.
-        return checkpoint.rows(f"{layer.path}.{name}".replace(".linear.", "."), whole, share)
-
-    for name in projection_names(module):
-        leaf = module[name]
-        leaf.update(tree_map_with_path(rows, leaf.parameters(), path=name))
-        mx.eval(leaf.parameters())
-    if not isinstance(module, Experts):
-        swap(module, PatchedExperts)
-    local_ids = [expert - share.start if expert in share else -1 for expert in range(count)]
-    module._share = Share(group, mx.array(local_ids))
+    own = share_of(count, group.rank(), group.size())
+    local_ids = [expert - own.start if expert in own else -1 for expert in range(count)]
+    share = Share(group, own, mx.array(local_ids))
+    for name, base in zip(layer.formula.names, layer.leaves, strict=True):
+        for key in list(base):
+            base[key] = checkpoint.rows(f"{layer.path}.{name}.{key}", base[key], share.rows)
+        mx.eval(base.parameters())
+        share.adopt(module[name])
+    if not isinstance(module, experts.Experts):
+        swap(module, experts.mixin_for(layer.formula))
+    module._share = share
     _partial_layers[id(module)] = module
 
 

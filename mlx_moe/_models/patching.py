@@ -3,62 +3,83 @@
 from collections.abc import Hashable
 
 from mlx_moe import _engines
-from mlx_moe._models import dense, probe
-from mlx_moe._models.experts import Experts, PatchedExperts
-from mlx_moe._models.layers import Layer, expert_layers
+from mlx_moe._models import dense as dense_layers
+from mlx_moe._models import experts, probe
+from mlx_moe._models.experts import Experts
+from mlx_moe._models.layers import Layer, expert_layers, other_experts
+from mlx_moe._models.projections import PatchedProjection
 from mlx_moe._models.report import Report
-from mlx_moe._models.swap import Module, Swapped, class_name, restore, swap
+from mlx_moe._models.swap import KEPT_BY_PATCH, Module, Swapped, class_name, restore, swap
 from mlx_moe._tuning import tuner
 
 
 def patch(
-    model: Module, *, router: bool = True, tune: bool | None = None, strict: bool = False
+    model: Module,
+    *,
+    router: bool = True,
+    tune: bool | None = None,
+    strict: bool = False,
+    dense: bool = False,
 ) -> Report:
-    """Makes the model's quantized expert layers run on the kernels, in place.
+    """Makes the model's expert layers run on the kernels, in place.
 
     `router` also fuses the router and the weighted sum, where there is an adapter for the block.
     `tune` times the candidate kernels for each layer shape that has no cached winners: always if
     True, and by default only on an Apple GPU. False ignores the cache too.
     `strict` raises a ValueError if a layer would be skipped, or if there is none.
+    On the CPU the dense layers are patched too: with `dense`, even if no expert layer is.
     """
     layers = expert_layers(model)
     _engines.current()
     obstacles = {layer.path: why for layer in layers if (why := layer.obstacle())}
-    if strict and not layers:
-        raise ValueError("patch: this is a dense model, with no SwitchGLU or SwitchMLP")
+    obstacles |= other_experts(model, layers)
     if strict and obstacles:
         path, why = next(iter(obstacles.items()))
         raise ValueError(f"patch: cannot serve {path or 'the layer'}: {why}")
+    if strict and not layers:
+        raise ValueError("patch: this is a dense model, with no expert layers")
     served = [layer for layer in layers if layer.path not in obstacles]
+    whole = [layer for layer in served if not layer.formula.obstacle]
 
     # Whatever can fail comes before the first change.
-    checked: dict[Hashable, str | None] = {}
-    notes = [_router_note(layer, checked) if router else "router=False" for layer in served]
-    winners = [None] * len(served) if tune is False else tuner.winners_for(model, served, tune)
-    swaps = _dense_swaps(model) if served and dense.is_on_cpu() else {}
+    checked: dict[Hashable, probe.Verdict] = {}
+    verdicts = [
+        _router_verdict(layer, checked) if router else probe.Verdict("router=False")
+        for layer in whole
+    ]
+    tunable = [layer for layer in whole if not layer.why_unfused() and tune is not False]
+    found = tuner.winners_for(model, tunable, tune)
+    winners = {layer.path: won for layer, won in zip(tunable, found, strict=True)}
+    swaps = _dense_swaps(model) if (served or dense) and dense_layers.is_on_cpu() else {}
 
-    for layer, note, won in zip(served, notes, winners, strict=True):
+    for layer, verdict in zip(whole, verdicts, strict=True):
         if not isinstance(layer.module, Experts):
-            swap(layer.module, PatchedExperts)
-        layer.module._router_note, layer.module._winners = note, won
-        for module, mixin in layer.site.swaps() if layer.site else ():
-            if note:
-                restore(module)
-            else:
-                swap(module, mixin)
+            swap(layer.module, experts.mixin_for(layer.formula))
+        layer.module._router_note = verdict.difference
+        layer.module._winners = winners.get(layer.path)
+        if layer.site and verdict.difference:
+            layer.site.restore()
+        elif layer.site:
+            layer.site.fuse(verdict.sum_type)
+    for layer in served:
+        for leaf in layer.leaves if layer.formula.obstacle else ():
+            swap(leaf, PatchedProjection)
     for module, mixin in swaps.values():
         swap(module, mixin)
     return status(model)
 
 
-def _router_note(layer: Layer, checked: dict[Hashable, str | None]) -> str | None:
+def _router_verdict(layer: Layer, checked: dict[Hashable, probe.Verdict]) -> probe.Verdict:
     site = layer.site
     if site is None:
-        return f"no adapter for {class_name(layer.parent) if layer.path else 'a lone layer'}"
+        block = class_name(layer.parent) if layer.path else "a lone layer"
+        return probe.Verdict(f"no adapter for {block}")
     key = probe.signature(site)
     if key not in checked:
-        checked[key] = probe.difference(site, _width(layer))
-    return checked[key] and f"the adapter does not match {class_name(site.block)}: {checked[key]}"
+        checked[key] = probe.verdict(site, _width(layer))
+    if why := checked[key].difference:
+        return probe.Verdict(f"the adapter does not match {class_name(site.block)}: {why}")
+    return checked[key]
 
 
 def _width(layer: Layer) -> int:
@@ -71,7 +92,7 @@ def _dense_swaps(model: Module) -> dict[str, tuple[Module, type]]:
     return {
         path: (module, mixin)
         for path, module in reversed(model.named_modules())
-        if (mixin := dense.mixin_for(path, module))
+        if (mixin := dense_layers.mixin_for(path, module))
     }
 
 
@@ -80,32 +101,44 @@ def unpatch(model: Module) -> None:
     layers = expert_layers(model)
     if any(getattr(layer.module, "_share", None) for layer in layers):
         raise ValueError("unpatch: this rank holds only its share of the experts, as stock cannot")
-    for layer in layers:
-        for name in {"_winners", "_router_note"} & set(vars(layer.module)):
-            delattr(layer.module, name)
     for module in model.modules():
+        if isinstance(module, Swapped | Experts):
+            for name in KEPT_BY_PATCH:
+                vars(module).pop(name, None)
         restore(module)
 
 
 def status(model: Module) -> Report:
     """What is running now, which LoRA, fusing or quantizing may have changed since `patch`."""
     report = Report(_engines.resolve(None)[0][0].name)
-    for layer in expert_layers(model):
+    layers = expert_layers(model)
+    for layer in layers:
         path, module, site = layer.path, layer.module, layer.site
+        if layer.formula.obstacle:
+            is_patched = all(isinstance(leaf, PatchedProjection) for leaf in layer.leaves)
+        else:
+            is_patched = isinstance(module, Experts)
         why = layer.obstacle()
-        if why or not isinstance(module, Experts):
+        if why or not is_patched:
             report.skipped[path] = why or "it is not patched. Call mlx_moe.patch"
             continue
         report.patched.append(path)
-        if site and all(isinstance(part, mixin) for part, mixin in site.swaps()):
+        if why := layer.why_unfused():
+            report.unfused[path] = why
+        if site and site.is_fused:
             report.fused[path] = site.style.name
         else:
-            report.stock_routers[path] = module._router_note or "its block is not patched"
+            note = getattr(module, "_router_note", None)
+            report.stock_routers[path] = note or "its block is not patched"
         if layer.has_lora:
             report.lora.append(path)
-        elif module._winners and _engines.current() is None:
+        elif getattr(module, "_winners", None) and _engines.current() is None:
             report.tuned[path] = str(module._winners)
-    if report.patched and dense.is_on_cpu():
+    report.skipped |= other_experts(model, layers)
+    if dense_layers.is_on_cpu():
         for path, (module, _) in _dense_swaps(model).items():
-            (report.dense if isinstance(module, Swapped) else report.stock_dense).append(path)
+            if isinstance(module, Swapped):
+                report.dense.append(path)
+            elif report.patched:
+                report.stock_dense.append(path)
     return report

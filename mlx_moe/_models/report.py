@@ -12,6 +12,8 @@ class Report:
     patched: list[str] = field(default_factory=list)
     # Why the layer runs on stock MLX, and what to do about it.
     skipped: dict[str, str] = field(default_factory=dict)
+    # Why a patched layer runs its projections one by one.
+    unfused: dict[str, str] = field(default_factory=dict)
     # The routing style, where the router and the weighted sum are fused too.
     fused: dict[str, str] = field(default_factory=dict)
     # Why they are not.
@@ -27,18 +29,19 @@ class Report:
         """One line."""
         total = len(self.patched) + len(self.skipped)
         if not total:
-            return (
-                "mlx_moe: nothing to patch: this is a dense model, with no SwitchGLU or SwitchMLP"
-            )
+            done = f"{len(self.dense)} layers run on {self.engine}" if self.dense else ""
+            return f"mlx_moe: {done or 'nothing to patch'}: this is a dense model"
         counts = {
             "with fused routers": self.fused,
+            "one projection at a time": self.unfused,
             "under LoRA": self.lora,
             "tuned": self.tuned,
         }
         line = f"mlx_moe: {len(self.patched)} of {total} expert layers run on {self.engine}"
         line += "".join(f", {len(paths)} {what}" for what, paths in counts.items() if paths)
         if self.dense:
-            line += f"; so do {len(self.dense)} dense layers"
+            count = f"{len(self.dense)} dense layers"
+            line += f"; so do {count}" if self.patched else f"; {count} do"
         if self.skipped:
             line += f"; {len(self.skipped)} skipped: {next(iter(self.skipped.values()))}"
         return line
@@ -47,6 +50,7 @@ class Report:
         lines = [self.summary()]
         sections = {
             "skipped": self.skipped if len(set(self.skipped.values())) > 1 or self.patched else {},
+            "unfused": self.unfused,
             "stock router": self.stock_routers,
             "tuned": self.tuned,
             "stock": dict.fromkeys(self.stock_dense, "new since patch. Call patch again"),

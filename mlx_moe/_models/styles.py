@@ -23,8 +23,8 @@ class Style:
     settings: Callable[[Module], Options]
     fixed: Options = field(default_factory=dict)
 
-    def __call__(self, router: Module, x: mx.array) -> tuple[mx.array, mx.array]:
-        return route(self.logits(router, x), **(self.settings(router) | self.fixed))
+    def choose(self, router: Module, logits: mx.array) -> tuple[mx.array, mx.array]:
+        return route(logits, **(self.settings(router) | self.fixed))
 
 
 def _setting(router: Module, *names: str, default: Any = None) -> Any:

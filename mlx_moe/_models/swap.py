@@ -6,6 +6,9 @@ from typing import Any, ClassVar, TypeAlias
 # An `mlx.nn.Module`, which is also the dict of its arrays and children.
 Module: TypeAlias = Any
 
+# The attributes that `patch` gives to modules.
+KEPT_BY_PATCH = ("_formula", "_winners", "_share", "_router_note", "_fit")
+
 
 class Swapped:
     """The base of the mixins that `swap` puts in front of a module's own class."""

@@ -14,6 +14,9 @@ import mlx.core as mx
 from mlx_moe import _engines, _ext
 from mlx_moe._built_for import MLX_VERSION
 
+# Goes up when winners that were chosen the earlier way should be forgotten.
+_METHOD = 2
+
 
 def folder() -> Path:
     if given := os.environ.get("MLX_MOE_CACHE"):
@@ -29,7 +32,8 @@ def _machine() -> list[object]:
     device = mx.device_info(mx.default_device())
     chip = [device.get("device_name"), device.get("architecture"), os.cpu_count()]
     engines = [*_engines.engines(), *_ext.instruction_sets()]
-    return [str(mx.default_device()), *chip, *engines, os.uname().release, MLX_VERSION, version]
+    versions = [os.uname().release, MLX_VERSION, version, _METHOD]
+    return [str(mx.default_device()), *chip, _ext.thread_count(), *engines, *versions]
 
 
 def _file(shape: str) -> Path:

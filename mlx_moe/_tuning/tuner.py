@@ -1,6 +1,7 @@
 """Times the candidates on a model's own expert weights."""
 
-from collections.abc import Iterator, Sequence
+import functools
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -10,11 +11,11 @@ from tqdm import tqdm
 from mlx_moe import _engines, _ext
 from mlx_moe._bench import timing
 from mlx_moe._models.layers import Layer
+from mlx_moe._models.projections import format_name, input_width, result_type
 from mlx_moe._models.swap import Module
-from mlx_moe._tuning import cache
+from mlx_moe._tuning import cache, machine
 from mlx_moe._tuning.candidates import Chain, candidates
 from mlx_moe._tuning.winners import Winners, conditions
-from mlx_moe._weights import ExpertWeights, packing
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ THOROUGH = Effort((1, 2, 4, 8, 16, 32, 64, 128, 256, 512, 1024, 2048), 0.15)
 _MARGIN = 0.97
 # A candidate this many times slower than the best leaves once one call would use up its time.
 _HOPELESS = 3
+_CONFIRMATIONS = 2
 _USUAL_TOP_K = 8
 
 
@@ -39,17 +41,15 @@ class Problem:
 
     def __init__(self, layer: Layer, dtype: mx.Dtype) -> None:
         self.layer = layer
-        weights = [ExpertWeights.from_module(leaf) for leaf in layer.leaves]
-        lengths = [*[layer.width] * (len(weights) - 1), weights[0].weight.shape[1]]
-        formats = [packing(w, n) for w, n in zip(weights, lengths, strict=True)]
-        share = getattr(layer.module, "_share", None)
-        self.experts = share.expert_map.size if share else weights[0].weight.shape[0]
+        leaves, share = layer.leaves, getattr(layer.module, "_share", None)
+        held = len(leaves[0]["weight"])
+        self.experts = share.expert_map.size if share else held
         self.top_k = min(layer.top_k or _USUAL_TOP_K, self.experts)
-        self.dtype = dtype if weights[0].biases is None else weights[0].scales.dtype
-        kinds = (f"{w.mode}{b}/{g}" for w, (g, b) in zip(weights, formats, strict=True))
+        self.dtype = functools.reduce(lambda t, leaf: result_type(leaf, t), leaves[:-1], dtype)
         self.name = (
-            f"top {self.top_k} of {self.experts} experts ({weights[0].weight.shape[0]} here),"
-            f" {layer.width} x {lengths[-1]}, {' '.join(kinds)}, {self.dtype}"
+            f"top {self.top_k} of {self.experts} experts ({held} here),"
+            f" {layer.width} x {input_width(leaves[-1])}, {' '.join(map(format_name, leaves))},"
+            f" {self.dtype}"
         ).replace("mlx.core.", "")
 
     @cached_property
@@ -66,7 +66,14 @@ class Problem:
         return y
 
     def timings(self, effort: Effort) -> Iterator[tuple[int, dict[str, float]]]:
-        """At each token count, the seconds per call of the candidates that are still in."""
+        """At each token count, the seconds per call of the candidates that are still in.
+
+        Raises `machine.Busy` if other processes would decide the winner.
+        """
+        with machine.wired():
+            yield from self._timings(effort)
+
+    def _timings(self, effort: Effort) -> Iterator[tuple[int, dict[str, float]]]:
         rivals, key = dict(self.candidates), mx.random.key(0)
         for tokens, following in zip(effort.tokens, (*effort.tokens[1:], 0), strict=True):
             x = mx.random.normal((tokens, self.layer.width), self.dtype, key=key)
@@ -77,7 +84,7 @@ class Problem:
                 n: partial(self._chain, paths[:1], x, routings) for n, paths in rivals.items()
             }
             working = {name: chain for name, chain in chains.items() if _works(chain)}
-            seconds = timing.seconds_per_call(working, effort.seconds)
+            seconds = _settled_seconds(working, effort.seconds)
             yield tokens, seconds
             # More rows would make the run too long.
             if min(seconds.values()) > 2 * effort.seconds:
@@ -85,7 +92,8 @@ class Problem:
             limit = max(
                 _HOPELESS * min(seconds.values()), effort.seconds * tokens / max(following, 1)
             )
-            rivals = {name: rivals[name] for name in seconds if seconds[name] <= limit}
+            default = next(iter(seconds))
+            rivals = {n: rivals[n] for n in seconds if seconds[n] <= limit or n == default}
 
     def winners(self, by_tokens: dict[int, str]) -> Winners:
         return Winners(by_tokens, conditions(self.layer.leaves, self.dtype))
@@ -103,6 +111,21 @@ def _works(chain: timing.Chain) -> bool:
     except RuntimeError:
         return False
     return True
+
+
+def _settled_seconds(chains: Mapping[str, timing.Chain], budget: float) -> dict[str, float]:
+    """A stall only adds time, so a rival wins only if its worst round beats the default's best."""
+    machine.require_quiet()
+    seconds = timing.seconds_per_call(chains, budget)
+    default, confirmed = next(iter(seconds)), set[str]()
+    while (rival := fastest(seconds)) not in (default, *confirmed):
+        for _ in range(_CONFIRMATIONS):
+            again = timing.seconds_per_call({n: chains[n] for n in (default, rival)}, budget)
+            seconds[default] = min(seconds[default], again[default])
+            seconds[rival] = max(seconds[rival], again[rival])
+        confirmed.add(rival)
+    machine.require_quiet()
+    return seconds
 
 
 def fastest(seconds: dict[str, float]) -> str:
@@ -139,7 +162,10 @@ def winners_for(model: Module, layers: Sequence[Layer], tune: bool | None) -> li
                 leave=False,
                 disable=None,
             )
-            by_tokens = {tokens: fastest(seconds) for tokens, seconds in sizes}
-            cache.write(problem.name, by_tokens)
+            try:
+                by_tokens = {tokens: fastest(seconds) for tokens, seconds in sizes}
+                cache.write(problem.name, by_tokens)
+            except machine.Busy:
+                measures = False
         found[problem.name] = problem.winners(by_tokens) if by_tokens else None
     return [found[problem.name] for problem in wanted]

@@ -3,8 +3,9 @@
 import argparse
 import importlib
 import sys
+import textwrap
 
-from mlx_moe import _engines
+from mlx_moe import _engines, _ext
 
 _OWN_COMMANDS = {
     "compare": "every engine and stock MLX on one expert layer",
@@ -35,6 +36,8 @@ def _parser() -> argparse.ArgumentParser:
 
 def _run(command: str, argv: list[str]) -> int:
     _engines.current()
+    # A bad MLX_MOE_THREADS would otherwise surface in the first product, on another thread.
+    _ext.thread_count()
     if command in _MLX_LM_COMMANDS:
         from mlx_moe.cli import wrapped
 
@@ -43,14 +46,22 @@ def _run(command: str, argv: list[str]) -> int:
     return status
 
 
+def _one_line(error: Exception) -> str:
+    speaks_for_itself = isinstance(error, ValueError | OSError | ImportError)
+    text = str(error) if speaks_for_itself else f"{type(error).__name__}: {error}"
+    return textwrap.shorten(text, 500, placeholder=" ...", break_on_hyphens=False)
+
+
 def main(argv: list[str] | None = None) -> int:
     argv = sys.argv[1:] if argv is None else argv
     # Each command parses its own flags.
     command = _parser().parse_args(argv[:1]).command
     try:
         return _run(command, argv[1:])
-    except (ValueError, OSError, ImportError) as error:
-        print(f"mlx-moe {command}: {' '.join(str(error).split())}", file=sys.stderr)
+    except Exception as error:  # Bad files make other libraries raise errors of every class.
+        if sys.flags.dev_mode:
+            raise
+        print(f"mlx-moe {command}: {_one_line(error)}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130

@@ -7,7 +7,7 @@ from tqdm import tqdm
 from mlx_moe import _engines
 from mlx_moe._models.checkpoints import located, mlx_lm_module
 from mlx_moe._models.layers import expert_layers
-from mlx_moe._tuning import cache, tuner
+from mlx_moe._tuning import cache, machine, tuner
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -40,9 +40,9 @@ def main(argv: list[str]) -> int:
         utils._download(options.model), lazy=True, trust_remote_code=options.trust_remote_code
     )
     layers = expert_layers(model)
-    served = [layer for layer in layers if not layer.obstacle()]
+    served = [layer for layer in layers if not (layer.obstacle() or layer.why_unfused())]
     if not served:
-        why = layers[0].obstacle() if layers else "it is a dense model"
+        why = layers[0].obstacle() or layers[0].why_unfused() if layers else "it is a dense model"
         raise ValueError(f"{options.model} has nothing to tune: {why}")
 
     problems = {problem.name: problem for problem in tuner.problems(model, served)}
@@ -51,10 +51,14 @@ def main(argv: list[str]) -> int:
         for problem in problems.values():
             bar.write(f"{problem.name}\n{'tokens':>8}  {'winner':<32}{'ms':>10}{'stock ms':>10}")
             winners = {}
-            for tokens, seconds in problem.timings(effort):
-                winners[tokens] = tuner.fastest(seconds)
-                bar.write(_row(tokens, seconds))
-                bar.update()
+            try:
+                for tokens, seconds in problem.timings(effort):
+                    winners[tokens] = tuner.fastest(seconds)
+                    bar.write(_row(tokens, seconds))
+                    bar.update()
+            except machine.Busy as busy:
+                bar.write(f"Not saved: {busy}. Try again when the machine is idle.")
+                return 1
             if not cache.write(problem.name, winners):
                 bar.write(f"Not saved: cannot write to {cache.folder()}. Set MLX_MOE_CACHE.")
                 return 1

@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import functools
 import os
 import sys
 from collections.abc import Callable
@@ -12,8 +11,9 @@ from unittest import mock
 import mlx.core as mx
 
 from mlx_moe._models.checkpoints import located, mlx_lm_module
-from mlx_moe._models.parallel import load_expert_parallel
+from mlx_moe._models.parallel import load_expert_parallel, wait_for_ranks
 from mlx_moe._models.patching import patch, status
+from mlx_moe.cli.serving import ending_on_failure
 
 Loader = Callable[..., tuple[Any, ...]]
 
@@ -31,11 +31,13 @@ def _parser(command: str) -> argparse.ArgumentParser:
     return parser
 
 
-def _patching(load: Loader) -> Loader:
+def _patching(load: Loader, has_ranks: bool) -> Loader:
     def load_and_patch(path: str, *arguments: Any, **options: Any) -> tuple[Any, ...]:
         located(path)
         loaded = load(path, *arguments, **options)
-        print(patch(loaded[0]).summary(), file=sys.stderr)
+        print(patch(loaded[0], dense=True).summary(), file=sys.stderr)
+        if has_ranks:
+            wait_for_ranks()
         return loaded
 
     return load_and_patch
@@ -58,6 +60,15 @@ def _load_share(
     return loaded
 
 
+def _splitting(group: mx.distributed.Group, load_whole: Loader) -> Loader:
+    def load(path: str, *arguments: Any, **options: Any) -> tuple[Any, ...]:
+        # mlx-lm loads a draft, and nothing else, by its path alone.
+        is_draft = not arguments and not options
+        return load_whole(path) if is_draft else _load_share(group, path, *arguments, **options)
+
+    return load
+
+
 def main(command: str, module_name: str, argv: list[str]) -> int:
     parser = _parser(command)
     own, theirs = parser.parse_known_args(argv)
@@ -69,11 +80,13 @@ def main(command: str, module_name: str, argv: list[str]) -> int:
 
     with contextlib.ExitStack() as stack:
         loaders = {
-            n: _patching(getattr(module, n)) for n in ("load", "sharded_load") if n in vars(module)
+            name: _patching(getattr(module, name), name == "sharded_load" or command == "lora")
+            for name in ("load", "sharded_load")
+            if name in vars(module)
         }
         if own.expert_parallel:
             group = mx.distributed.init()
-            loaders = dict.fromkeys(loaders, functools.partial(_load_share, group))
+            loaders = {name: _splitting(group, whole) for name, whole in loaders.items()}
             if command == "lora" and group.size() > 1:
                 from mlx_moe.cli.parallel_lora import in_step
 
@@ -81,6 +94,8 @@ def main(command: str, module_name: str, argv: list[str]) -> int:
             if group.rank() != 0:
                 silence = stack.enter_context(open(os.devnull, "w"))
                 stack.enter_context(contextlib.redirect_stdout(silence))
+        if command == "serve":
+            stack.enter_context(ending_on_failure(module))
         for name, loader in loaders.items():
             stack.enter_context(mock.patch.object(module, name, loader))
         stack.enter_context(mock.patch.object(sys, "argv", [parser.prog, *theirs]))
@@ -89,7 +104,6 @@ def main(command: str, module_name: str, argv: list[str]) -> int:
 
 
 def _check(argv: list[str], expert_parallel: bool) -> None:
-    """The server loads on another thread, where an error would not end the command."""
     parser = argparse.ArgumentParser(add_help=False, allow_abbrev=False)
     parser.add_argument("--model")
     parser.add_argument("--pipeline", action="store_true")

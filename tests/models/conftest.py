@@ -2,6 +2,7 @@ import json
 
 import pytest
 
+from mlx_moe._tuning import machine
 from models import tiny
 
 
@@ -11,6 +12,12 @@ def tuning_cache(tmp_path, monkeypatch):
     monkeypatch.delenv("MLX_MOE_ENGINE", raising=False)
     monkeypatch.setenv("MLX_MOE_CACHE", str(tmp_path / "cache"))
     return tmp_path / "cache"
+
+
+@pytest.fixture
+def quiet(monkeypatch):
+    """The other tests keep the machine too busy to tune."""
+    monkeypatch.setattr(machine, "require_quiet", lambda: None)
 
 
 @pytest.fixture(scope="session")

@@ -6,11 +6,12 @@ from pathlib import Path
 
 import mlx.core as mx
 import mlx_lm
-from mlx.utils import tree_flatten
+from mlx.utils import tree_flatten, tree_unflatten
 from mlx_lm.utils import save_model
 
 import mlx_moe
 from mlx_moe._models.layers import expert_layers
+from mlx_moe._tuning import machine
 from models import tiny
 
 # The ring back end works on the CPU, and float32 is exact there.
@@ -55,7 +56,7 @@ def memory(checkpoint, folder):
 def compare_with_whole(checkpoint, folder):
     model, whole = mlx_moe.load_expert_parallel(checkpoint)[0], mlx_lm.load(checkpoint)[0]
     results = {
-        "experts": len(expert_layers(model)[0].leaves[0].weight),
+        "experts": len(expert_layers(model)[0].module._share.experts),
         "errors": [error(model(batch), whole(batch)) for batch in (BATCH, BATCH[:1, :1])],
         "refusals": [
             refusal(lambda: save_model(folder / "saved", model)),
@@ -64,14 +65,23 @@ def compare_with_whole(checkpoint, folder):
         ],
     }
     save_model(folder / f"whole{GROUP.rank()}", whole)
+    for strict in (False, True):
+        whole.apply(lambda a: 1.1 * a if mx.issubdtype(a.dtype, mx.floating) else a)
+        model.load_weights(tree_flatten(whole.parameters()), strict=strict)
+        results["errors"].append(error(model(BATCH), whole(BATCH)))
     for each in (model, whole):
         mx.random.seed(0)
-        tiny.add_lora(each, keys=["self_attn.q_proj", "self_attn.o_proj"])
+        tiny.add_lora(each)
     results["gradient error"] = tiny.gradient_error(
         *(tiny.gradients(m, BATCH) for m in (model, whole))
     )
+    for each in (model, whole):
+        fused = [(path, m.fuse()) for path, m in each.named_modules() if hasattr(m, "fuse")]
+        each.update_modules(tree_unflatten(fused))
+    results["errors"].append(error(model(BATCH), whole(BATCH)))
     if GROUP.rank() == 0:
         # This would hang if tuning waited for the other ranks.
+        machine.require_quiet = lambda: None
         mlx_moe.patch(model, tune=True)
     return results
 

@@ -133,4 +133,4 @@ def test_the_check_passes_at_the_sizes_of_real_routers(name, experts, top_k, gro
     changes |= dict.fromkeys(["num_experts_per_tok", "top_k_experts"], top_k)
     changes |= {"n_group": groups[0], "topk_group": groups[1]}
     layer = expert_layers(tiny.lazy(name, **changes))[-1]
-    assert probe.difference(layer.site, 64) is None
+    assert probe.verdict(layer.site, 64).difference is None

@@ -2,18 +2,26 @@
 
 import io
 import json
+import os
+import shutil
+import socket
+import subprocess
 
 import mlx.core as mx
 import mlx_lm
 import pytest
 
 import mlx_moe
+from mlx_moe._models.report import Report
 from mlx_moe._tuning import tuner
 from mlx_moe.cli import main
 from models import tiny
-from models.processes import COMMAND, served_answer
+from models.processes import COMMAND, LOOPBACK, free_ports, served_answer
 
 LINE = "mlx_moe: 2 of 2 expert layers"
+# The thread that fails to load ends by SystemExit, which only pytest reports.
+pytestmark = pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")
+
 WRAPPED = ["generate", "chat", "serve", "lora", "benchmark", "perplexity"]
 
 
@@ -74,7 +82,7 @@ def test_lora_trains_the_experts(checkpoint, dataset, tmp_path, capsys):
     assert "2 under LoRA" in err
 
 
-def test_tune(checkpoint, capsys, tuning_cache, monkeypatch):
+def test_tune(checkpoint, capsys, tuning_cache, monkeypatch, quiet):
     monkeypatch.setattr(tuner, "THOROUGH", tuner.Effort((1, 8), 0.005))
     status, out, err = run(capsys, "tune", "--model", checkpoint)
     assert status == 0 and "64 x 64, affine4/32" in out and "0/2" in err
@@ -104,3 +112,53 @@ def test_help_has_both_sets_of_flags(command, capsys):
         main([command, "--help"])
     out = capsys.readouterr().out
     assert "--expert-parallel" in out and "--model" in out
+
+
+@pytest.fixture
+def truncated(checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint, tmp_path / "truncated")
+    os.truncate(folder / "model.safetensors", 20000)
+    return folder
+
+
+@pytest.mark.parametrize("command", [*WRAPPED, "tune"])
+def test_a_truncated_checkpoint_gets_one_line(command, truncated, capsys):
+    port = ["--host", LOOPBACK, "--port", free_ports()] if command == "serve" else []
+    status, _, err = run(capsys, command, "--model", truncated, *port)
+    assert (status, err.count("\n")) == (2, 1) and "incomplete download" in err
+
+
+def test_the_server_ends_if_it_cannot_serve(checkpoint, tmp_path, capsys):
+    with socket.create_server((LOOPBACK, 0)) as taken:
+        options = ["--model", checkpoint, "--host", LOOPBACK, "--port", taken.getsockname()[1]]
+        status, _, err = run(capsys, "serve", *options, "--adapter-path", tmp_path / "missing")
+        assert status == 2 and "adapter path does not exist" in err.splitlines()[-1]
+        status, _, err = run(capsys, "serve", *options)
+        assert status == 2 and "in use" in err.splitlines()[-1]
+
+
+def test_a_bad_count_of_threads_gets_one_line():
+    environment = os.environ | {"MLX_MOE_THREADS": "0"}
+    ended = subprocess.run([*COMMAND, "compare"], env=environment, capture_output=True, text=True)
+    assert (ended.returncode, ended.stderr.count("\n")) == (2, 1) and "THREADS" in ended.stderr
+
+
+def test_a_dense_draft_runs_whole_and_patched(checkpoint, tmp_path, capsys):
+    draft = tiny.save(tmp_path, "llama", layer_types=None)
+    options = ["--model", checkpoint, "--draft-model", draft, "-p", "Hello", "-m", 6]
+    status, out, err = run(capsys, "generate", "--expert-parallel", *options)
+    assert status == 0 and patched_text(checkpoint, "Hello", 6) in out
+    assert ("16 layers run on cpu: this is a dense model" in err) == (mx.default_device() == mx.cpu)
+
+
+def test_ranks_wait_for_each_other_after_tuning(checkpoint, capsys, monkeypatch):
+    events, all_sum = [], mx.distributed.all_sum
+    monkeypatch.setattr(tuner, "winners_for", lambda _, layers, __: events.append("tune") or layers)
+    monkeypatch.setattr("mlx_moe._models.patching.status", lambda _: Report("cpu"))
+    monkeypatch.setattr(
+        mx.distributed,
+        "all_sum",
+        lambda *a, **o: events.append(o.get("stream")) or all_sum(*a, **o),
+    )
+    monkeypatch.setattr("mlx_lm.chat.main", lambda: mlx_lm.chat.sharded_load(str(checkpoint)))
+    assert run(capsys, "chat")[0] == 0 and events[-2:] == ["tune", mx.cpu]

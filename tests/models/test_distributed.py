@@ -1,6 +1,5 @@
 """Expert parallelism and mlx-lm's sharding, on real processes."""
 
-import json
 import re
 
 import mlx.core as mx
@@ -112,18 +111,21 @@ def test_serve_on_two_ranks(checkpoint, tmp_path):
 @needs_ring_collectives
 @pytest.mark.long
 def test_lora_on_two_ranks_trains_what_one_would(checkpoint, dataset, tmp_path):
-    keys = [f"self_attn.{name}_proj" for name in "qkvo"] + ["mlp.gate"]
-    config = {"lora_parameters": {"keys": keys, "rank": 8, "scale": 20.0, "dropout": 0.0}}
-    (tmp_path / "config.yaml").write_text(json.dumps(config))
-    command = [*COMMAND, "lora", "--model", checkpoint, "--train", "--test", "--data", dataset]
-    command += ["--iters", 3, "--batch-size", 1, "--num-layers", 2, "--optimizer", "sgd"]
-    one = [*command, "--adapter-path", tmp_path / "one", "-c", tmp_path / "config.yaml"]
-    two = [*command, "--adapter-path", tmp_path / "two", "-c", tmp_path / "config.yaml"]
-    logs = [output_of(c, tmp_path) for c in (one, on_ranks(2, [*two, "--expert-parallel"]))]
-    assert all("Test loss" in log for log in logs), logs
-    adapters = [mx.load(str(tmp_path / name / "adapters.safetensors")) for name in ("two", "one")]
-    assert tiny.gradient_error(*adapters) < 1e-3
+    def lora(ranks, folder, *options):
+        command = [*COMMAND, "lora", "--model", checkpoint, "--test", "--data", dataset, *options]
+        command += ["--batch-size", 1, "--num-layers", 2, "--optimizer", "sgd"]
+        command += ["--adapter-path", tmp_path / folder]
+        log = output_of(
+            on_ranks(2, [*command, "--expert-parallel"]) if ranks > 1 else command, tmp_path
+        )
+        assert "Test loss" in log, log
+        adapter = mx.load(str(tmp_path / folder / "adapters.safetensors"))
+        mx.eval(adapter)
+        return re.search(r"Test loss \S+", log)[0], adapter
 
-    log = output_of(on_ranks(2, [*two[:-2], "--expert-parallel"]), tmp_path)
-    assert "experts are frozen" in log and "Test loss" in log, log
-    assert mx.load(str(tmp_path / "two" / "adapters.safetensors")).keys() == adapters[1].keys()
+    loss, one = lora(1, "one", "--train", "--iters", 3)
+    assert sum("switch_mlp" in name for name in one) == 12
+    assert tiny.gradient_error(lora(2, "two", "--train", "--iters", 3)[1], one) < 1e-3
+    resume = ["--resume-adapter-file", tmp_path / "one" / "adapters.safetensors"]
+    resumed = lora(2, "one", "--train", "--iters", 1, "--learning-rate", 0, *resume)
+    assert resumed[0] == lora(2, "one")[0] == loss and tiny.gradient_error(resumed[1], one) == 0

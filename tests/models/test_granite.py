@@ -12,6 +12,7 @@ import mlx_lm
 import pytest
 
 import mlx_moe
+from mlx_moe._models import adapters
 from models import tiny
 from models.processes import COMMAND, rank_results, served_answer
 
@@ -85,18 +86,15 @@ def test_routers_choose_stocks_experts_on_real_logits(granite):
     model, tokenizer = mlx_lm.load(granite)
     mlx_moe.patch(model)
     x = model.model.embed_tokens(mx.array([tokenizer.encode(TEXT)])) * 12
-    routers = [layer.block_sparse_moe.router for layer in model.layers]
+    blocks = [layer.block_sparse_moe for layer in model.layers]
     inputs = []
     for layer in model.layers:
         x = layer(x, "causal")
         inputs.append(layer.post_attention_layernorm(x))
-
-    def choices():
-        return [mx.sort(router(x)[0]).tolist() for router, x in zip(routers, inputs, strict=True)]
-
-    patched = choices()
-    mlx_moe.unpatch(model)
-    assert patched == choices()
+    style = adapters.STYLES[adapters.adapter_name(blocks[0].router)]
+    for block, x in zip(blocks, inputs, strict=True):
+        ids = style.choose(block.router, style.logits(block.router, x))[0]
+        assert mx.sort(ids).tolist() == mx.sort(block.router(x)[0]).tolist()
 
 
 def test_lora_gradients(granite):

@@ -120,17 +120,9 @@ def test_a_block_that_a_later_mlx_lm_changed_keeps_its_router(change, why, monke
     tiny.assert_same_logits(model(batch), stock)
 
 
-def test_a_later_formula_for_a_known_activation_stays_stock(monkeypatch):
-    monkeypatch.setattr(switch_layers.SwiGLU, "__call__", lambda _, x, gate: nn.gelu(gate) * x)
-    assert "activation SwiGLU" in mlx_moe.patch(tiny.build()).skipped[EXPERTS[0]]
-
-
-class Custom(switch_layers.SwitchGLU):
-    pass
-
-
 class CustomProjection(switch_layers.QuantizedSwitchLinear):
-    pass
+    def __call__(self, x, indices, sorted_indices=False):
+        return mx.clip(super().__call__(x, indices), -50, 50)
 
 
 def _unquantize(layer):
@@ -141,8 +133,6 @@ def _unquantize(layer):
     ("spoil", "why"),
     [
         (_unquantize, "not quantized. Run mlx_lm.convert -q"),
-        (lambda layer: setattr(layer, "activation", mx.multiply), "activation multiply is unknown"),
-        (lambda layer: setattr(layer, "__class__", Custom), "Custom is a custom class"),
         (lambda layer: setattr(layer.up_proj, "__class__", CustomProjection), "CustomProjection"),
     ],
 )

@@ -1,8 +1,9 @@
 """The tuner and its cache. No test depends on which candidate is really the fastest."""
 
 import json
+import sys
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
 
 import mlx.core as mx
 import pytest
@@ -14,16 +15,18 @@ from mlx_moe._models.layers import expert_layers
 from mlx_moe._tuning import cache, tuner
 from mlx_moe._tuning.candidates import candidates
 from models import tiny
+from models.processes import started
 
 
 @pytest.fixture
-def runs(monkeypatch):
+def runs(monkeypatch, quiet):
     """Lets stock win from 16 tokens on, and counts the sizes that were timed."""
     timed = []
 
     def seconds_per_call(chains, budget):
-        timed.append(len(next(iter(chains.values()))(1)))
-        stock = 1e-7 if timed[-1] >= 16 else 2e-6
+        tokens = len(next(iter(chains.values()))(1))
+        timed.extend({tokens} - set(timed[-1:]))
+        stock = 1e-7 if tokens >= 16 else 2e-6
         return {name: stock if name == "stock" else 1e-6 for name in chains}
 
     monkeypatch.setattr(tuner.timing, "seconds_per_call", seconds_per_call)
@@ -38,7 +41,7 @@ def stock_products(model, tokens, monkeypatch):
     return len(calls)
 
 
-def test_a_real_run_times_every_candidate_and_keeps_the_logits():
+def test_a_real_run_times_every_candidate_and_keeps_the_logits(quiet):
     model, batch = tiny.build(), tiny.tokens(2, 13)
     stock = model(batch)
     problem = tuner.problems(model, expert_layers(model))[0]
@@ -59,6 +62,44 @@ def test_stock_runs_where_it_wins_unless_an_engine_is_named(runs, monkeypatch):
         assert stock_products(model, 16, monkeypatch) == 0
     monkeypatch.setenv("MLX_MOE_ENGINE", best)
     assert stock_products(model, 16, monkeypatch) == 0 and not mlx_moe.status(model).tuned
+
+
+@pytest.mark.parametrize("stalled_round", range(3))
+def test_one_stalled_round_makes_no_winner(stalled_round, quiet, monkeypatch):
+    rounds = []
+
+    def seconds_per_call(chains, budget):
+        rounds.append(1)
+        ours = 1e-2 if len(rounds) == stalled_round + 1 else 1e-6
+        return {name: 1e-5 if name == "stock" else ours for name in chains}
+
+    monkeypatch.setattr(tuner.timing, "seconds_per_call", seconds_per_call)
+    report = mlx_moe.patch(tiny.build(), tune=True)
+    assert report.tuned and "stock" not in str(report)
+
+
+def test_a_busy_machine_caches_nothing(tuning_cache, tmp_path):
+    model, spin = tiny.build(), [sys.executable, "-uSc", "print(1)\nwhile True: pass"]
+    with ExitStack() as stack:
+        logs = [tmp_path / f"{n}.log" for n in range(2 * _ext.thread_count())]
+        for log in logs:
+            stack.enter_context(started(spin, log))
+        while not all(log.read_text() for log in logs):
+            pass
+        report = mlx_moe.patch(model, tune=True)
+    if mx.default_device() == mx.gpu:
+        pytest.skip("the scheduler may still find the two cores that a GPU needs")
+    assert report.patched and not report.tuned and not tuning_cache.exists()
+
+
+def test_tuning_runs_under_the_wired_limit(runs, monkeypatch):
+    limits, info = [], mx.device_info()
+    monkeypatch.setattr(
+        mx, "device_info", lambda *_: info | {"max_recommended_working_set_size": 9}
+    )
+    monkeypatch.setattr(mx, "set_wired_limit", lambda size: limits.append((size, len(runs))) or 1)
+    mlx_moe.patch(tiny.build(), tune=True)
+    assert limits == [(9, 0), (1, len(tuner.QUICK.tokens))]
 
 
 def test_the_cache_serves_the_same_shape_only(runs):
@@ -149,7 +190,7 @@ def simulated_mac(engine, monkeypatch):
 
 
 @pytest.mark.long
-def test_every_apple_candidate_is_timed_and_right(monkeypatch):
+def test_every_apple_candidate_is_timed_and_right(monkeypatch, quiet):
     model, x = tiny.build(dtype=mx.bfloat16), mx.random.normal((9, 64), mx.bfloat16)
     layer, ids = expert_layers(model)[0], mx.argsort(x[:, :16])[:, :3]
     expected = layer.module(x, ids)

@@ -1,0 +1,165 @@
+"""One projection of an expert layer: a module that holds a matrix for each expert.
+
+Libraries have classes of their own for it, so it is known by its parameters, and trusted once its
+code has given our product on made-up weights.
+"""
+
+import functools
+import inspect
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import mlx.core as mx
+import mlx.nn as nn
+
+from mlx_moe._models.swap import Module, Swapped, stock_class, with_children
+from mlx_moe._ops.gather_qmm import matmul
+from mlx_moe._weights import ExpertWeights, weights_of
+
+_PARAMETERS = frozenset(["weight", "scales", "biases", "bias", "global_scale"])
+_SETTINGS = _PARAMETERS.union(
+    ["group_size", "bits", "mode", "num_embeddings", "dims", "_no_grad", "_training", "_share"]
+)
+
+
+def _takes_ids(module: Module) -> bool:
+    return callable(module) and _has_ids(stock_class(module).__call__)
+
+
+@functools.cache
+def _has_ids(call: Callable[..., Any]) -> bool:
+    kinds = inspect.signature(call).parameters
+    return any("indices" in name or kinds[name].kind.name == "VAR_POSITIONAL" for name in kinds)
+
+
+def base_of(module: Any) -> Module | None:
+    """The projection that `module` is, or that it wraps, as LoRA does."""
+    if not isinstance(module, nn.Module):
+        return None
+    weight = module.get("weight")
+    if isinstance(weight, mx.array):
+        return module if weight.ndim == 3 and _takes_ids(module) else None
+    inner = [child for child in module.values() if isinstance(child, nn.Module)]
+    bases = [child for child in inner if "weight" in child and base_of(child) is child]
+    return bases[0] if len(bases) == 1 and _takes_ids(module) else None
+
+
+def projection_names(module: Module) -> list[str]:
+    return [name for name, child in module.items() if base_of(child) is not None]
+
+
+def is_expert_layer(module: Module) -> bool:
+    return len(projection_names(module)) > 1
+
+
+def is_lora(leaf: Module) -> bool:
+    return "lora_a" in leaf and "linear" in leaf
+
+
+def input_width(leaf: Module) -> int:
+    weight = leaf["weight"]
+    if weight.dtype != mx.uint32:
+        return int(weight.shape[-1])
+    return int(weight.shape[-1] * 32 // (leaf.bits or (8 if leaf.mode == "mxfp8" else 4)))
+
+
+def format_name(leaf: Module) -> str:
+    if "scales" not in leaf:
+        return str(leaf["weight"].dtype).removeprefix("mlx.core.")
+    width = input_width(leaf)
+    return (
+        f"{leaf.mode}{leaf['weight'].shape[-1] * 32 // width}/{width // leaf['scales'].shape[-1]}"
+    )
+
+
+def result_type(leaf: Module, dtype: mx.Dtype) -> mx.Dtype:
+    """What MLX's own product and bias make of an input of this type."""
+    get = leaf.get
+    arrays = (get("scales"), get("biases")) if "biases" in leaf else ()
+    for array in (*(arrays if "scales" in leaf else (leaf["weight"],)), get("bias")):
+        if array is not None and array.dtype != dtype:
+            dtype = mx.result_type(array, dtype)
+    return dtype
+
+
+def weights(leaf: Module) -> ExpertWeights:
+    return weights_of(leaf)
+
+
+def halves(leaf: Module) -> tuple[ExpertWeights, ExpertWeights]:
+    """The gate and the up projection of a leaf that joins them, as views."""
+    whole = weights(leaf)
+    arrays = {name: getattr(whole, name) for name in ("weight", "scales", "biases", "bias")}
+    parts = {name: mx.split(a, 2, axis=1) for name, a in arrays.items() if a is not None}
+    changes: list[Any] = [{name: pair[i] for name, pair in parts.items()} for i in range(2)]
+    return replace(whole, **changes[0]), replace(whole, **changes[1])
+
+
+def product(leaf: Module, x: mx.array, ids: Any = None) -> mx.array:
+    """What the leaf's own code gives, but zeros for an id out of range. Dense without `ids`."""
+    dtype = result_type(leaf, x.dtype)
+    return matmul(x if x.dtype == dtype else x.astype(dtype), weights(leaf), ids, True, None)
+
+
+_verdicts: dict[Callable[..., Any], bool] = {}
+
+
+def is_plain(leaf: Module, method: str = "__call__") -> bool:
+    """Whether the leaf is its product and bias, and nothing else. It may be a dense one."""
+    code = getattr(stock_class(leaf), method)
+    if code not in _verdicts:
+        if not (_PARAMETERS.issuperset(leaf) and _SETTINGS.issuperset(vars(leaf))):
+            return False
+        _verdicts[code] = "weight" in leaf and _gives_the_product(leaf, code)
+    return _verdicts[code] and _PARAMETERS.issuperset(leaf)
+
+
+def is_served(leaf: Module) -> bool:
+    return "scales" in leaf and is_plain(leaf)
+
+
+def _gives_the_product(leaf: Module, code: Callable[..., mx.array]) -> bool:
+    is_dense = leaf["weight"].ndim == 2
+    keys = mx.random.split(mx.random.key(0), 3)
+    shape = (8, 128) if is_dense else (2, 8, 128)
+    matrices = mx.random.normal(shape, key=keys[0])
+    # Inputs of every size show a clamp.
+    x = mx.random.normal((4, 1, 128), key=keys[1]) * (10 ** mx.arange(-1.0, 3))[:, None, None]
+    ids = mx.array([0, 1, 1, 0], mx.uint32)
+    arrays = {"weight": matrices}
+    try:
+        if "scales" in leaf:
+            packed = mx.quantize(matrices, mode=leaf.mode)
+            arrays = dict(zip(("weight", "scales", "biases"), packed, strict=False))
+            matrices = mx.dequantize(*packed, mode=leaf.mode, dtype=mx.float32)
+        copy = with_children(leaf)
+        dict.clear(copy)
+        dict.update(copy, arrays)
+        copy.__dict__.update(biases=None, global_scale=None)
+        if "scales" in leaf:
+            copy.bits = arrays["weight"].shape[-1] // 4
+            copy.group_size = 128 // arrays["scales"].shape[-1]
+        if "biases" in arrays:
+            del copy.__dict__["biases"]
+        expected = x @ (matrices if is_dense else matrices[ids]).swapaxes(-1, -2)
+        # An embedding has no bias.
+        if code.__name__ != "as_linear":
+            copy.bias = bias = mx.random.normal(shape[:-1], key=keys[2])
+            expected += bias if is_dense else bias[ids][:, None]
+        y = code(copy, x) if is_dense else code(copy, x, ids)
+        errors, sizes = (mx.linalg.norm(rows, axis=-1) for rows in (y - expected, expected))
+        # A GPU may take float32 as TF32.
+        return y.shape == expected.shape and bool(mx.all(errors < 5e-3 * sizes))
+    except Exception:  # Someone else's code can raise anything.
+        return False
+
+
+class PatchedProjection(Swapped):
+    """For a layer that runs its own code around its projections."""
+
+    def __call__(self, x: mx.array, indices: mx.array, sorted_indices: bool = False) -> mx.array:
+        if is_served(self):
+            return product(self, x, indices)
+        y: mx.array = self.stock_class.__call__(self, x, indices, sorted_indices=sorted_indices)
+        return y
