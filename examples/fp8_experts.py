@@ -3,13 +3,15 @@
     python examples/fp8_experts.py [shard.safetensors ...] [--prefix model.layers.3.mlp.experts]
 
 Each projection of each expert is `<prefix>.<expert>.<name>.weight`, in e4m3, beside its
-`weight_scale_inv`, with one factor for each 128 x 128 block. With no file, a small one is made.
+`weight_scale_inv`, with one factor for each 128 x 128 block: a float, or a power of two in e8m0.
+With no file, a small one is made.
 """
 
 import argparse
 import json
 import struct
 import tempfile
+from collections.abc import Callable
 from pathlib import Path
 
 import mlx.core as mx
@@ -20,30 +22,52 @@ from mlx_moe import reference
 
 BLOCK = (128, 128)
 PROJECTIONS = ("gate", "up", "down")
+# An e8m0 byte is an exponent, and the last one is NaN.
+E8M0 = mx.array(np.append(2.0 ** np.arange(-127, 128), np.nan).astype(np.float32))
+
+
+def stored_types(file: Path) -> dict[str, str]:
+    """MLX loads every 8-bit float as uint8, so only the file's header tells them apart."""
+    with file.open("rb") as stream:
+        header = json.loads(stream.read(*struct.unpack("<Q", stream.read(8))))
+    return {name: entry["dtype"] for name, entry in header.items() if name != "__metadata__"}
 
 
 def load_experts(files: list[Path], prefix: str) -> dict[str, mlx_moe.ExpertWeights]:
-    """MLX loads e4m3 as uint8, so the codes are only stacked."""
     tensors: dict[str, mx.array] = {}
+    types: dict[str, str] = {}
     for file in files:
         tensors.update(mx.load(str(file)))  # type: ignore[arg-type]
+        types |= stored_types(file)
     numbers = [
         name[len(prefix) + 1 :].split(".")[0] for name in tensors if name.startswith(f"{prefix}.")
     ]
     if not numbers:
         raise SystemExit(f"no tensor's name starts with {prefix}: choose another --prefix")
 
-    def stacked(suffix: str) -> mx.array:
+    def codes(name: str) -> mx.array:
+        # MLX saves codes as U8.
+        if types[name] not in ("F8_E4M3", "U8"):
+            raise SystemExit(f"{name} is {types[name]}, but needs to be F8_E4M3")
+        return tensors[name]
+
+    def scales(name: str) -> mx.array:
+        if types[name] in ("F8_E8M0", "U8"):
+            return E8M0[tensors[name]]
+        if types[name] not in ("F32", "BF16", "F16"):
+            raise SystemExit(f"{name} is {types[name]}, but needs to be F32, BF16, F16 or F8_E8M0")
+        return tensors[name].astype(mx.float32)
+
+    def stacked(read: Callable[[str], mx.array], suffix: str) -> mx.array:
         names = [f"{prefix}.{expert}.{suffix}" for expert in range(max(map(int, numbers)) + 1)]
         if missing := [name for name in names if name not in tensors]:
             raise SystemExit(f"{missing[0]} is missing: give every shard that holds the layer")
-        return mx.stack([tensors[name] for name in names])
+        return mx.stack([read(name) for name in names])
 
     return {
         name: mlx_moe.ExpertWeights(
-            stacked(f"{name}_proj.weight"),
-            # Some checkpoints store the scales in bfloat16, which widens exactly.
-            stacked(f"{name}_proj.weight_scale_inv").astype(mx.float32),
+            stacked(codes, f"{name}_proj.weight"),
+            stacked(scales, f"{name}_proj.weight_scale_inv"),
             mode="fp8",
             block=BLOCK,
         )

@@ -56,12 +56,16 @@ def cast(
     return [_from_blocks(codes, values.shape), scales.squeeze((1, 3))]
 
 
+def e4m3_values(codes: mx.array) -> mx.array:
+    """In float32. MLX alone would read the two NaN codes as numbers."""
+    return mx.where((codes & 0x7F) == 0x7F, mx.nan, mx.from_fp8(codes, mx.float32))
+
+
 def cast_back(codes: mx.array, scales: mx.array, block: Block, dtype: mx.Dtype) -> list[mx.array]:
     """Also takes stacks of matrices."""
     if not codes.size:
         return [mx.zeros(codes.shape, dtype)]
-    blocks = _in_blocks(codes, block)
-    values = mx.where((blocks & 0x7F) == 0x7F, mx.nan, mx.from_fp8(blocks, mx.float32))
+    values = e4m3_values(_in_blocks(codes, block))
     return [_from_blocks((values * scales[..., None, :, None]).astype(dtype), codes.shape)]
 
 

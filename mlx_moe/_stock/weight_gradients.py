@@ -4,7 +4,7 @@ import mlx.core as mx
 
 from mlx_moe import _graph
 from mlx_moe._blocks import PreshuffledScales
-from mlx_moe._stock.casts import block_sums
+from mlx_moe._stock.casts import block_sums, e4m3_values
 from mlx_moe._weights import ExpertWeights, packing
 
 
@@ -22,7 +22,7 @@ def weight_gradients(dequantized: mx.array, weights: ExpertWeights) -> dict[str,
     """By the names of the fields. `dequantized` is the float32 gradient of each weight."""
     codes = weights.weight
     if weights.block is not None:
-        values = mx.from_fp8(codes, mx.float32)
+        values = e4m3_values(codes)
         block = int(weights.block[0]), int(weights.block[1])
         sums = block_sums(dequantized.reshape(codes.shape) * values, block)
         is_preshuffled = isinstance(weights.scales, PreshuffledScales)

@@ -20,6 +20,14 @@ def wide(array: Any) -> Array:
     return to_numpy(array).astype(np.float64)
 
 
+def floats(array: Any, name: str) -> Array:
+    """For an argument in whose place bytes would be codes, and not numbers."""
+    values = to_numpy(array)
+    if values.dtype == np.uint8:
+        raise ValueError(f"{name} has type uint8, but needs to be floating point")
+    return values
+
+
 def rounded(values: Array, dtype: Any) -> Array:
     """The nearest values of an MLX or NumPy float type, ties to even, in float64."""
     name = str(dtype).rpartition(".")[2]

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from mlx_moe._blocks import Block
-from mlx_moe.reference.arrays import Array, checked_ids, to_numpy
+from mlx_moe.reference.arrays import Array, checked_ids, floats, to_numpy
 from mlx_moe.reference.formats import E4M3, for_each_element
 
 _MIDPOINTS = (E4M3[:126] + E4M3[1:127]) / 2
@@ -28,7 +28,9 @@ def _scaled(codes: Any, scales: Any, block: Block) -> Array:
 def _cast(
     x: Any, block: Block, pos_to_token: Any, x_scales: Any, round_scales: bool, swiglu: bool
 ) -> tuple[Array, Array]:
-    values = to_numpy(x).astype(np.float32) if x_scales is None else _scaled(x, x_scales, (1, 128))
+    values = (
+        floats(x, "x").astype(np.float32) if x_scales is None else _scaled(x, x_scales, (1, 128))
+    )
     if pos_to_token is not None:
         zeros = np.zeros((1, values.shape[1]), np.float32)
         values = np.concatenate([values, zeros])[checked_ids(pos_to_token, len(values))]

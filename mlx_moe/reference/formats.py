@@ -6,7 +6,7 @@ import numpy as np
 
 from mlx_moe._blocks import Block, PreshuffledScales
 from mlx_moe._weights import MODES, ExpertWeights
-from mlx_moe.reference.arrays import Array, to_numpy, wide
+from mlx_moe.reference.arrays import Array, floats, to_numpy, wide
 
 E2M1 = np.array([sign * size for sign in (1, -1) for size in (0, 0.5, 1, 1.5, 2, 3, 4, 6)])
 E8M0 = np.append(2.0 ** np.arange(-127, 128), np.nan)
@@ -33,7 +33,7 @@ def _unpack(words: Array, bits: int) -> Array:
 def for_each_element(scales: Any, block: Block, shape: tuple[int, ...]) -> Array:
     """Each block's scale at all of its places in the last two axes of `shape`."""
     rows, columns = np.arange(shape[-2]) // block[0], np.arange(shape[-1]) // block[1]
-    spread: Array = to_numpy(scales)[..., rows[:, None], columns]
+    spread: Array = floats(scales, "scales")[..., rows[:, None], columns]
     return spread
 
 
@@ -49,9 +49,9 @@ def dequantize(weights: ExpertWeights, expert: int, length: int | None = None) -
     if weights.block is not None:
         bare = E4M3[to_numpy(own(weights.weight))]
         if isinstance(weights.scales, PreshuffledScales):
-            by_block = wide(own(weights.scales.by_group)).T
+            by_block = to_numpy(own(weights.scales.by_group)).T
         else:
-            by_block = wide(own(weights.scales))
+            by_block = to_numpy(own(weights.scales))
         scaled: Array = bare * for_each_element(by_block, weights.block, bare.shape)
         return scaled
     words = to_numpy(own(weights.weight))

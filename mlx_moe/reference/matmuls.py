@@ -9,7 +9,7 @@ from mlx_moe._activation import Activation
 from mlx_moe._blocks import Block
 from mlx_moe._weights import MODES, ExpertWeights
 from mlx_moe.reference.activations import activate
-from mlx_moe.reference.arrays import Array, checked_ids, rounded, wide
+from mlx_moe.reference.arrays import Array, checked_ids, floats, rounded, wide
 from mlx_moe.reference.casts import cast_back, per_token_cast
 from mlx_moe.reference.formats import dequantize
 
@@ -70,7 +70,7 @@ def scaled_mm(
 ) -> Array:
     """The result is not rounded, whatever `dtype` is. `absolute` is as in `gather_qmm`."""
     rows = (
-        wide(a)
+        wide(floats(a, "a"))
         if a_block is None
         else dequantize(ExpertWeights(a, a_scales, mode="fp8", block=a_block), 0)
     )

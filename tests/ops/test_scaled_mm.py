@@ -1,3 +1,6 @@
+import itertools
+import json
+import runpy
 import subprocess
 import sys
 from dataclasses import replace
@@ -262,6 +265,39 @@ def test_the_example_runs():
     example = ROOT / "examples" / "fp8_experts.py"
     done = subprocess.run([sys.executable, example], capture_output=True, text=True, check=True)
     assert float(done.stdout.rpartition(":")[2]) < 0.01
+
+
+def test_the_example_reads_scales_by_their_stored_type(tmp_path):
+    load_experts = runpy.run_path(ROOT / "examples" / "fp8_experts.py")["load_experts"]
+
+    def loaded(scale_type, byte):
+        tensors = [("", "F8_E4M3", 0x38), ("_scale_inv", scale_type, byte)]
+        header, data = {}, bytearray()
+        for side, (suffix, kind, value) in itertools.product(("gate", "up", "down"), tensors):
+            place = {"dtype": kind, "shape": [1, 1], "data_offsets": [len(data), len(data) + 1]}
+            header[f"experts.0.{side}_proj.weight{suffix}"] = place
+            data.append(value)
+        text, file = json.dumps(header).encode(), tmp_path / f"{scale_type}{byte}.safetensors"
+        file.write_bytes(len(text).to_bytes(8, "little") + text + data)
+        return reference.dequantize(load_experts([file], "experts")["up"], 0).item()
+
+    assert [loaded("F8_E8M0", byte) for byte in (0, 115, 254)] == [2.0**-127, 2.0**-12, 2.0**127]
+    assert np.isnan(loaded("F8_E8M0", 255))
+    with pytest.raises(SystemExit, match="weight_scale_inv is F8_E4M3"):
+        loaded("F8_E4M3", 0x38)
+
+
+def test_the_reference_does_not_read_bytes_as_numbers():
+    codes = np.full((1, 1), 115, np.uint8)
+    block = {"a_block": None, "b_block": (1, 1)}
+    for call in (
+        lambda: reference.cast_back(codes, codes, block=(1, 1)),
+        lambda: reference.per_token_cast(codes),
+        lambda: reference.scaled_mm(np.ones((1, 1)), None, codes, codes, **block),
+        lambda: reference.scaled_mm(codes, None, codes, np.ones((1, 1)), **block),
+    ):
+        with pytest.raises(ValueError, match="has type uint8"):
+            call()
 
 
 @pytest.mark.long
