@@ -30,6 +30,25 @@ def test_a_wrong_engine_fails_the_command(capsys, monkeypatch, factor):
     assert "WRONG" in output.out and "wrong results from cpu" in output.err
 
 
+def test_a_kernel_that_fails_is_reported_in_its_row(capsys, monkeypatch):
+    right = layers.Layer.ours
+
+    def ours(*arguments):
+        if mlx_moe._engines.current()[0].name == "cpu":
+            raise RuntimeError("it does not compile\nline 3")
+        return right(*arguments)
+
+    monkeypatch.setattr(layers.Layer, "ours", ours)
+    command = ["compare", "--tokens", "2", "--engine", "cpu", "--engine", "stock"]
+    assert main([*command, "--json"]) == 1
+    output = capsys.readouterr()
+    failed, *others = json.loads(output.out)["results"]
+    assert (failed["failure"], failed["seconds"]) == ("it does not compile\nline 3", None)
+    assert [row["failure"] for row in others if row["difference"] < 0.03] == [None, None]
+    assert output.err == "mlx-moe: no result from cpu\n"
+    assert main(command) == 1 and "FAILED: it does not compile\n" in capsys.readouterr().out
+
+
 def test_a_missing_engine_is_one_line(capsys):
     assert main(["compare", "--engine", "abacus"]) == 2
     (line,) = capsys.readouterr().err.splitlines()

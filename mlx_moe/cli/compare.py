@@ -2,13 +2,15 @@
 
 import argparse
 import json
+import math
 import os
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from typing import Any
 
 import mlx.core as mx
-import numpy as np
 from tqdm import tqdm
 
 import mlx_moe
@@ -25,14 +27,18 @@ _STOCK = "stock MLX"
 class Result:
     tokens: int
     engine: str
-    error: float
-    difference: float
-    seconds: float
-    speedup: float
-    share_of_limit: float
+    error: float = math.nan
+    difference: float = math.nan
+    seconds: float = math.nan
+    speedup: float = math.nan
+    share_of_limit: float = math.nan
+    # Why it gave no result, or could not be timed.
+    failure: str | None = None
 
     @property
     def is_right(self) -> bool:
+        if self.failure is not None:
+            return False
         return self.engine == _STOCK or (self.error < MOST_ERROR and self.difference < MOST_ERROR)
 
 
@@ -53,42 +59,56 @@ def _compare(
 ) -> list[Result]:
     work = Workload(layer, tokens)
     calls = {name: _on(name, layer) for name in engines} | {_STOCK: layer.stock}
-    # On CUDA the weights move to whichever side reads them, so each device is timed apart.
-    seconds: dict[str, float] = {}
+    results = {name: Result(tokens, name) for name in calls}
     outputs: dict[str, mx.array] = {}
+    # On CUDA the weights move to whichever side reads them, so each device is timed apart.
     for device in limits:
-        own = {name: call for name, call in calls.items() if _device_of(name) == device}
         with mx.stream(device):
-            seconds |= seconds_per_call({name: work.chain(call) for name, call in own.items()})
-            outputs |= {name: work.first(call) for name, call in own.items()}
-            mx.eval(outputs)
-    # NumPy is slow, so it checks one token. All tokens are held against the first engine's.
+            chains = {}
+            for name in (name for name in calls if _device_of(name) == device):
+                with _failing(results[name]):
+                    output = work.first(calls[name])
+                    mx.eval(output)
+                    outputs[name], chains[name] = output, work.chain(calls[name])
+            with _failing(*(results[name] for name in chains)):
+                for name, seconds in (seconds_per_call(chains) if chains else {}).items():
+                    results[name].seconds = seconds
+    # NumPy is slow, so it checks one token. All tokens are held against the first result.
     exact = layer.exact(work.x[-1:], work.routings[0][-1:], work.weights[-1:])
-    return [
-        Result(
-            tokens,
-            name,
-            relative_error(outputs[name][-1:], exact),
-            relative_error(outputs[name], outputs[engines[0]]),
-            seconds[name],
-            seconds[_STOCK] / seconds[name],
-            limits[_device_of(name)].floor(work.weight_bytes, work.operations) / seconds[name],
-        )
-        for name in calls
-    ]
+    working = [results[name] for name in calls if name in outputs]
+    for result in working:
+        output, limit = outputs[result.engine], limits[_device_of(result.engine)]
+        result.error = relative_error(output[-1:], exact)
+        result.difference = relative_error(output, outputs[working[0].engine])
+        result.speedup = results[_STOCK].seconds / result.seconds
+        result.share_of_limit = limit.floor(work.weight_bytes, work.operations) / result.seconds
+    return list(results.values())
+
+
+@contextmanager
+def _failing(*results: Result) -> Iterator[None]:
+    """A kernel that fails is what a report is for, so it goes in these rows."""
+    try:
+        yield
+    except (RuntimeError, ValueError, MemoryError) as error:
+        for result in results:
+            result.failure = str(error) or type(error).__name__
 
 
 def _table(report: dict[str, Any], results: list[Result]) -> str:
     machine = report["machine"]
+    first = next((result for result in results if result.failure is None), results[0])
     lines = [
         f"One {report['model']} expert layer on {machine['chip']}, MLX {machine['mlx']}",
         "",
-        f"tokens  engine       error  vs {results[0].engine:<9} time, ms  speed-up  of limit",
+        f"tokens  engine       error  vs {first.engine:<9} time, ms  speed-up  of limit",
     ]
     lines += [
         f"{r.tokens:>6}  {r.engine:<10} {r.error:>7.2%}  {r.difference:>12.2%}"
         f" {r.seconds * 1e3:>8.3f}  {r.speedup:>7.1f}x  {r.share_of_limit:>8.0%}"
         f"{'' if r.is_right else '  WRONG'}"
+        if r.failure is None
+        else f"{r.tokens:>6}  {r.engine:<10} FAILED: {r.failure.splitlines()[0]}"
         for r in results
     ]
     lines += [
@@ -134,13 +154,17 @@ def main(argv: list[str]) -> int:
     report = {"machine": describe(), "model": options.model}
     if options.json:
         rows = [
-            {k: v if isinstance(v, str) or np.isfinite(v) else None for k, v in asdict(r).items()}
+            {
+                k: None if isinstance(v, float) and not math.isfinite(v) else v
+                for k, v in asdict(r).items()
+            }
             for r in results
         ]
         print(json.dumps(report | {"results": rows}, indent=2))
     else:
         print(_table(report, results))
-    wrong = sorted({result.engine for result in results if not result.is_right})
-    if wrong:
-        print(f"mlx-moe: wrong results from {', '.join(wrong)}", file=sys.stderr)
-    return 1 if wrong else 0
+    bad = [result for result in results if not result.is_right]
+    for what, has_failed in (("wrong results", False), ("no result", True)):
+        if names := sorted({r.engine for r in bad if (r.failure is not None) == has_failed}):
+            print(f"mlx-moe: {what} from {', '.join(names)}", file=sys.stderr)
+    return 1 if bad else 0
