@@ -1,5 +1,7 @@
 # Every target sets up what it needs, in .venv.
-PYTHON ?= python3
+# macOS's own python3 is 3.9, and MLX has no wheels for a Python that runs under Rosetta.
+PYTHON ?= python3 python3.14 python3.13 python3.12 python3.11 python3.10
+SUITABLE := import platform, sys; sys.exit(sys.version_info < (3, 10) or (sys.platform, platform.machine()) == ("darwin", "x86_64"))
 BIN := .venv/bin
 
 # On Linux, MLX's back end: cpu, cuda12 or cuda13. After changing it, run `make clean`.
@@ -9,7 +11,7 @@ NATIVE := $(shell find csrc metal cuda portable -type f)
 FORMATTED := $(shell find csrc metal cuda portable tools tests -name '*.h' -o -name '*.cpp' -o -name '*.metal')
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadgroup
 
-.PHONY: run test test-long lint format cross-build clean
+.PHONY: run test test-long lint format cross-build apple-shaders clean
 
 run: .venv/.built
 	$(BIN)/mlx-moe compare
@@ -35,11 +37,19 @@ format: .venv/.built .venv/.dev
 cross-build: .venv/.built .venv/.dev
 	PATH="$(CURDIR)/$(BIN):$$PATH" PYTHONPATH=tools $(BIN)/python -m macos
 
+apple-shaders: .venv/.built
+	PYTHONPATH=tools $(BIN)/python -m macos.shaders
+
 clean:
 	rm -rf .venv build dist
 
 .venv/.created:
-	$(PYTHON) -m venv .venv
+	@for python in $(PYTHON); do \
+	  if $$python -c '$(SUITABLE)' 2>/dev/null; then exec $$python -m venv --clear .venv; fi; \
+	done; \
+	echo "mlx_moe needs Python 3.10 or later, for arm64 on a Mac, and none of these is: $(PYTHON)." \
+	  "Install one (brew install python), or name it: make PYTHON=/path/to/python" >&2; \
+	exit 1
 	$(BIN)/python -m pip install --quiet --upgrade 'pip>=25.1'
 	touch $@
 

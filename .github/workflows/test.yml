@@ -26,6 +26,10 @@ jobs:
       - run: sudo apt-get update && sudo apt-get install -y g++-aarch64-linux-gnu qemu-user
       - run: .ci/run
 
+  shaders:
+    uses: ./.github/workflows/shaders.yml
+
+  # The GPU here is paravirtual and has no NAX, so a release does not wait for this job.
   apple-silicon:
     strategy:
       fail-fast: false

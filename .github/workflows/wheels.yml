@@ -10,7 +10,11 @@ permissions:
   contents: read
 
 jobs:
+  shaders:
+    uses: ./.github/workflows/shaders.yml
+
   wheels:
+    needs: shaders
     runs-on: macos-15
     timeout-minutes: 60
     steps:

@@ -144,3 +144,25 @@ def test_error_is_at_most_twice_stocks(engine, rng, dtype, shape):
     with mlx_moe.engine("stock"), mx.stream(engine.stream):
         stock = mlx_moe.gather_qmm(*arguments) if engine.on_gpu else mx.gather_qmm(*arguments)
     assert rms(ours - exact) <= 2 * rms(reference.to_numpy(stock) - exact)
+
+
+@pytest.mark.parametrize("k", [32, 64, 96, 160])
+@pytest.mark.parametrize("has_nax", [False, True])
+def test_the_stock_path_avoids_mlx_nax_shader_where_it_overreads(rng, monkeypatch, k, has_nax):
+    """MLX takes that shader only for rows that it is told are sorted."""
+    hints, gather_qmm = [], mx.gather_qmm
+
+    def recording(*arguments, sorted_indices, **options):
+        hints.append(sorted_indices)
+        return gather_qmm(*arguments, **options)
+
+    monkeypatch.setattr(mx, "gather_qmm", recording)
+    monkeypatch.setattr(mlx_moe._ext, "is_on_gpu", lambda _: True)
+    monkeypatch.setattr(mlx_moe._ext, "is_nax_available", lambda: has_nax)
+    layer = problems.layer(rng, 2, k, k, (problems.Format("affine", 4, 32),) * 3)
+    x, ids, _ = problems.routed(rng, 40, 2, 2, k)
+    arrays, options = problems.quantized(layer["up"])
+    with mlx_moe.engine("stock"):
+        mlx_moe.expert_mlp(x, ids, None, **layer)
+        mlx_moe.gather_qmm(x[:, None, None], *arrays, None, ids, **options)
+    assert hints == [k == 64 or not has_nax] * 4

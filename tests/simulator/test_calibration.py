@@ -10,12 +10,13 @@ EPSILON = {mx.float16: 2.0**-10, mx.bfloat16: 2.0**-7, mx.float32: 2.0**-23}
 TF32_EPSILON = 2.0**-10
 
 
-def make_problem(experts, rows, n, k, dtype):
+def make_problem(experts, rows, n, k, dtype, group_size=64):
     rng = np.random.default_rng(rows)
     x = mx.array(rng.standard_normal((rows, k))).astype(dtype)
-    weights = mx.quantize(mx.array(rng.standard_normal((experts, n, k))).astype(dtype), 64, 4)
+    values = mx.array(rng.standard_normal((experts, n, k))).astype(dtype)
+    weights = mx.quantize(values, group_size, 4)
     ids = np.sort(rng.integers(0, experts, rows)).astype(np.uint32)
-    return stock.Problem(x, *weights, ids, group_size=64, bits=4)
+    return stock.Problem(x, *weights, ids, group_size=group_size, bits=4)
 
 
 def to_numpy(array):
@@ -87,3 +88,11 @@ def test_nax_shader_of_mlx_0_32_0_leaves_rows_unwritten_at_32769():
         ShaderFault, match="unwritten output: no thread wrote byte 0 of buffer 5 `y`"
     ):
         stock.sorted_product(problem, "nax", Options(), mlx_for_macos("0.32.0"))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("k", [32, 96, 160])
+def test_mlx_nax_shader_reads_past_its_scales_if_k_ends_inside_a_step(k):
+    """So the stock path avoids it there, until this fails."""
+    with pytest.raises(ShaderFault, match=r"out of bounds.*`(scales|biases)`"):
+        stock.sorted_product(make_problem(2, 64, 64, k, mx.float16, 32), "nax", Options())

@@ -137,10 +137,10 @@ def test_seed_shuffles_threadgroups():
 
 def test_simulate_records_each_launch_and_passes_its_options_on():
     def identity_times(value, **options):
-        x, ids = mx.full((64, 1, 64), value), mx.zeros(64, mx.int32)
-        codes = mx.array(np.eye(64, dtype=np.uint8)).view(mx.uint32)[None]
-        weights = (codes, mx.ones((1, 64, 1)), mx.zeros((1, 64, 1)))
         with simulate("nax", **options) as simulation:
+            x, ids = mx.full((64, 1, 64), value), mx.zeros(64, mx.int32)
+            codes = mx.array(np.eye(64, dtype=np.uint8)).view(mx.uint32)[None]
+            weights = (codes, mx.ones((1, 64, 1)), mx.zeros((1, 64, 1)))
             y = np.array(mlx_moe.gather_qmm(x, *weights, None, ids, bits=8, group_size=64))
         return np.unique(y).tolist(), simulation.launches
 

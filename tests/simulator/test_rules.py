@@ -45,6 +45,8 @@ BREACHES = [
     ("void f() { threadgroup float t[4]; }", "", "only a kernel"),
     ("", "threadgroup float t = 0;", COMPILER),
     # Types
+    ("", "simdgroup_matrix<float, 8, 8> m; m.thread_elements() = float2(0);", COMPILER),
+    ("", "simdgroup_matrix<int, 8, 8> m;", COMPILER),
     ("", "double a = 0;", "no such type"),
     ("", "long long a = 0;", "no such type"),
     ("", "y[id] = 1ull;", "no such type"),

@@ -177,7 +177,7 @@ def test_every_public_name_is_fuzzed():
 )
 @isolated
 def test_spoiled_arguments(name, turns):
-    chance, calls = random.Random(turns), valid_calls()
     with entered(name) as target:
+        chance, calls = random.Random(turns), valid_calls()
         outcomes = [attempt(*call, chance, target) for call in calls * turns]
     assert 0.1 < np.mean(outcomes) < 0.9, "the fuzz needs both results and refusals"

@@ -33,7 +33,9 @@ def test_threads_with_their_own_engines_and_streams_repeat_the_result():
         streams = [mx.new_stream(device) for _ in range(2)]
         seen = set()
         for turn in range(turns):
-            with mlx_moe.engine(name), mx.stream(streams[turn % 2]):
+            # Unlike the default device, a device's default stream is each thread's own.
+            mx.set_default_stream(streams[turn % 2])
+            with mlx_moe.engine(name):
                 seen.add(block.result())
         return seen
 

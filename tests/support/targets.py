@@ -90,7 +90,7 @@ def entered(name):
     if name in SIMULATED:
         from metalsim import simulate
 
-        with mx.stream(mx.cpu), simulate(kind_of(name)) as run:
+        with simulate(kind_of(name)) as run:
             yield Target(name, run)
     else:
         with mlx_moe.engine(name):

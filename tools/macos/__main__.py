@@ -17,8 +17,6 @@ from pathlib import Path
 from metalsim.toolchain import CORE_FLAGS, CORE_SOURCE, MACOS_LINKER, ZIG
 from metalsim.wheels import mlx_for_macos
 
-from macos.compiler import TARGET
-
 TOOLS = Path(__file__).resolve().parents[1]
 _ARM64_MACH_O = struct.pack("<II", 0xFEEDFACF, 0x0100000C)
 
@@ -74,7 +72,7 @@ def build_simulator_core(build: Path) -> Path:
     code, library = build / "metalsim-core.o", build / "metalsim-core.dylib"
     flags = ["--target=arm64-apple-macos14", "-nostdinc", "-fPIC", *CORE_FLAGS]
     _run(ZIG, "clang", *flags, "-c", CORE_SOURCE, "-o", code)
-    _run(ZIG, *MACOS_LINKER, "-target", TARGET, code, "-o", library)
+    _run(ZIG, *MACOS_LINKER, code, "-o", library)
     return library
 
 

@@ -10,9 +10,8 @@ import sys
 from collections.abc import Iterator
 from pathlib import Path
 
-from metalsim.toolchain import ZIG
+from metalsim.toolchain import MACOS_TARGET, ZIG
 
-TARGET = "aarch64-macos.14.0"
 # What metal-cpp calls directly. It reaches the rest of Metal through these.
 _OBJECTIVE_C = ["_objc_msgSend", "_objc_lookUpClass", "_sel_registerName"]
 
@@ -46,4 +45,4 @@ def translate(arguments: list[str]) -> Iterator[str]:
 
 if __name__ == "__main__":
     sdk = ["-isystem", str(Path(__file__).parent / "include")]
-    os.execv(ZIG, [ZIG, "c++", "-target", TARGET, *sdk, *translate(sys.argv[1:])])
+    os.execv(ZIG, [ZIG, "c++", "-target", MACOS_TARGET, *sdk, *translate(sys.argv[1:])])

@@ -18,12 +18,17 @@ class Run:
 def simulate(engine: str, **options: Any) -> Iterator[Run]:
     """Ops built and evaluated inside run the Metal shaders of `engine`: "nax" or "simdgroup".
 
-    The keywords are the fields of `Options`.
+    The keywords are the fields of `Options`. A launch waits for its inputs in the middle of an
+    evaluation, before MLX has handed the GPU its share. So inside, MLX's own operations run on the
+    CPU too, and an input from outside needs to have been evaluated.
     """
     # The rest of metalsim works without the extension.
+    import mlx.core as mx
+
     from mlx_moe._engines import simulated
 
     chosen = Options(**options)
     run = Run()
-    with simulated(engine, lambda given: run.launches.append(execute(Launch.of(given), chosen))):
+    hooked = simulated(engine, lambda given: run.launches.append(execute(Launch.of(given), chosen)))
+    with mx.stream(mx.cpu), hooked:
         yield run

@@ -22,7 +22,10 @@ CORE_FLAGS += ["-fbuiltin", "-fno-stack-protector", f"-I{INCLUDE}"]
 _ZIGLANG = distribution("ziglang")
 ZIG = str(_ZIGLANG.locate_file("ziglang/zig"))
 
-MACOS_LINKER = ["cc", "-shared", "-undefined", "dynamic_lookup"]
+MACOS_TARGET = "aarch64-macos.14.0"
+# Given a target, zig links against its own stub of the system library. It cannot use the one in
+# Xcode 26.4 and later, which is only for arm64e.
+MACOS_LINKER = ["cc", "-target", MACOS_TARGET, "-shared", "-undefined", "dynamic_lookup"]
 _LINUX_LINKER = ["ld.lld", "-shared", "-Bsymbolic", "--threads=1"]
 
 _ON_MACOS = platform.system() == "Darwin"

@@ -165,10 +165,20 @@ __STAND_IN bool simd_all(bool vote) { return simd_and(uint(vote)); }
 template <typename T, int Columns, int Rows = Columns>
 class simdgroup_matrix {
   static_assert(Columns == 8 && Rows == 8, "SIMD-group matrices are 8 x 8");
-  vec<T, 2> __elements;
+  static_assert(__is_floating_point(T), "SIMD-group matrices hold floating point");
+
+  // Apple's is a vector of all 64 elements, so a lane's two are reached by index or by a cast.
+  struct alignas(vec<T, 2>) __Storage {
+    T __own[2];
+    __STAND_IN thread T& operator[](int index) thread { return __own[index]; }
+  };
+  __Storage __elements;
 
  public:
-  __STAND_IN thread vec<T, 2>& thread_elements() thread { return __elements; }
+  __STAND_IN thread __Storage& thread_elements() thread { return __elements; }
+  __STAND_IN thread vec<T, 2>& __pair() thread {
+    return reinterpret_cast<thread vec<T, 2>&>(__elements);
+  }
 };
 
 template <typename R, typename A, typename B, typename C>
@@ -177,10 +187,9 @@ __STAND_IN void simdgroup_multiply_accumulate(thread simdgroup_matrix<R, 8, 8>& 
                                               simdgroup_matrix<B, 8, 8> b,
                                               simdgroup_matrix<C, 8, 8> c) {
   // In the order of SimdgroupOperands.
-  float2 operands[] = {float2(a.thread_elements()), float2(b.thread_elements()),
-                       float2(c.thread_elements())};
+  float2 operands[] = {float2(a.__pair()), float2(b.__pair()), float2(c.__pair())};
   metalsim_collective(metalsim_simdgroup_multiply, operands);
-  result.thread_elements() = vec<R, 2>(operands[2]);
+  result.__pair() = vec<R, 2>(operands[2]);
 }
 
 }  // namespace metal
