@@ -68,6 +68,14 @@ def weights(rng, shape, format=AFFINE4, dtype=mx.bfloat16, *, bias=False, global
     return made
 
 
+def constant_weights(shape, value, dtype):
+    """Affine weights that are all exactly `value`."""
+    *outer, length = shape
+    groups = (*outer, length // 32)
+    arrays = mx.zeros((*outer, length // 8), mx.uint32), mx.zeros(groups, dtype)
+    return ExpertWeights(*arrays, mx.full(groups, value, dtype), group_size=32, bits=4)
+
+
 def fp8(rng, shape, block, size=1.0):
     """Any finite codes, and independent scales over a factor of 16, for values near `size`."""
     codes = rng.integers(0, 256, shape, np.uint8)
