@@ -3,6 +3,7 @@
 import os
 import sys
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import mlx.core as mx
@@ -49,7 +50,8 @@ class Op:
             if not outputs:
                 if not self._passes_check(path, stream, arguments, is_last=path is paths[-1]):
                     continue
-                outputs = self.build(path.engine, stream, *arguments)
+                # Threads that met a kernel at once may each have made a copy of it.
+                outputs = self.build(replace(path, self_checks=False).engine, stream, *arguments)
             if _LOGS:
                 self._log(path, stream, arguments)
             return outputs

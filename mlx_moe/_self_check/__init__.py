@@ -14,8 +14,9 @@ from mlx_moe._self_check.sample import Arguments, Sample
 
 # A thread that finds a check under way waits for its verdict.
 _lock = threading.Lock()
-# Why kernels failed, by their names, which stand for their specifications and their source.
-_failures: dict[frozenset[str], str] = {}
+# A kernel's name stands for its specification and its source. A simulated one proves nothing else.
+_passed: set[tuple[str, bool]] = set()
+_failures: dict[frozenset[tuple[str, bool]], str] = {}
 _warned: set[tuple[str, str]] = set()
 
 
@@ -23,19 +24,21 @@ def passes(op: str, path: Path, stream: Stream, arguments: Arguments, *, is_last
     """Checks a call's kernels once. A failure warns, or raises if no other path is left."""
     with _lock:
         planned: _ext.Planned = getattr(_ext, f"plan_{op}")(path.engine, stream, *arguments)
-        key = frozenset(kernel.name for kernel in planned.unchecked)
-        if not key:
-            return True
-        if key not in _failures:
+        kernels = {(kernel.name, path.simulated): kernel for kernel in planned.unchecked}
+        key = frozenset(kernels.keys() - _passed)
+        if key and key not in _failures:
             try:
-                trial.run(Sample(op, arguments, planned.plan), planned.unchecked, path, stream)
+                trial.run(
+                    Sample(op, arguments, planned.plan), {name for name, _ in key}, path, stream
+                )
             except Exception as error:
                 # A fault in the check itself must not cost the caller its result either.
                 _failures[key] = str(error) if isinstance(error, RuntimeError) else repr(error)
-            else:
-                for kernel in planned.unchecked:
-                    kernel.passed_check = True
-                return True
+        if key not in _failures:
+            _passed.update(key)
+            for kernel in kernels.values():
+                kernel.passed_check = True
+            return True
         # Engines share most kernels, and one fault deserves one warning.
         is_news = (op, _failures[key]) not in _warned
         _warned.update([] if is_last else [(op, _failures[key])])

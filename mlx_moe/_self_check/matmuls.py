@@ -44,10 +44,10 @@ class _Sizes:
 
     def hidden(self, given: int, multiple: int) -> int:
         """The N of one matmul, and the K of the next."""
-        return self._size(math.lcm(self.bn, self.bk), 1 + (self.bk < 128), given, multiple)
+        return self._size(self.bk, max(1 + self.is_tiled, -(-self.bn // self.bk)), given, multiple)
 
     def _size(self, step: int, steps: int, given: int, multiple: int) -> int:
-        period = math.lcm(step, multiple)
+        period = math.lcm(step, multiple, *(() if self.is_ragged else (self.bn, self.bk)))
         whole = -(-step * steps // period) * period
         if not self.is_ragged:
             return whole + given % period or period
@@ -93,7 +93,8 @@ def expert_mlp(call: Sample, is_ragged: bool) -> Iterator[Sample]:
         rows = draws.random.standard_normal((len(ids), k))
         if fp8_activations:
             # With exact products, engines do not round the hidden values to different codes.
-            rows = np.round(rows * 2) / 2
+            rows = np.clip(np.round(rows * 2), -7, 7) / 2
+            rows[:, ::128] = 448 / 128
         # Only the kernels with no tile take routing weights, and they learn of them at run time.
         is_weighted = weights is not None if sizes.is_tiled else is_full == (weights is not None)
         weight_type = weights.dtype if is_full and weights is not None else mx.float32

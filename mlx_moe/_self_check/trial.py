@@ -1,6 +1,6 @@
 """Picks the samples that use a call's kernels, and holds their results against the CPU's."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 
 import mlx.core as mx
@@ -34,9 +34,9 @@ SAMPLERS: dict[str, Callable[[Sample, bool], Iterable[Sample]]] = {
 }
 
 
-def run(call: Sample, kernels: Sequence[_ext.Kernel], path: Path, stream: Stream) -> None:
-    """Raises unless all of `kernels` are right."""
-    for sample, needed in _samples(call, {kernel.name for kernel in kernels}, path, stream):
+def run(call: Sample, kernels: set[str], path: Path, stream: Stream) -> None:
+    """Raises unless the kernels with these names are all right."""
+    for sample, needed in _samples(call, kernels, path, stream):
         if not path.simulated:
             for kernel in needed.values():
                 kernel.prepare()
@@ -73,5 +73,8 @@ def _agree(result: mx.array, expected: mx.array) -> bool:
     if right.dtype.kind != "f" or not right.size:
         return bool(np.array_equal(got, right))
     got, right = got.astype(np.float64), right.astype(np.float64)
+    if not np.array_equal(np.isnan(got), np.isnan(right)):
+        return False
+    got, right = np.nan_to_num(got), np.nan_to_num(right)
     size = np.abs(right) + np.abs(right).mean(-1, keepdims=True)
     return bool((np.abs(got - right) <= _TOLERANCE * size).all())

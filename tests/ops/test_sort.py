@@ -71,3 +71,15 @@ def test_any_integer_type_and_strides(engine, rng, name):
 @pytest.mark.parametrize("shape", [(0, 4), (3, 0), (7,), (2, 5, 3)])
 def test_empty_input_and_other_axes(engine, rng, shape):
     check(engine, "sort_experts", skewed_ids(rng, shape, 5), 5, block_size=4)
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"block_size": 4, "capacity": 5}, {"max_rows": 0}], ids=str
+)
+def test_row_to_expert(engine, rng, options):
+    ids = skewed_ids(rng, (30, 2), 50)
+    got, expected = (module.sort_experts(ids, 50, **options) for module in (mlx_moe, reference))
+    np.testing.assert_array_equal(got.row_to_expert, expected.row_to_expert, strict=True)
+    slots = expected.row_to_slot
+    assert got.row_to_expert.tolist() == np.where(slots < 0, -1, np.ravel(ids)[slots]).tolist()
+    assert len(got) == 5 and mx.array_equal(mlx_moe.Routing(*got).row_to_expert, got.row_to_expert)

@@ -1,6 +1,9 @@
 """A kernel that fails its check at first use gives one warning, and the next path takes over."""
 
+import contextvars
+import threading
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from functools import partial
 
@@ -14,6 +17,8 @@ from support.problems import DECODERS, DTYPES, FORMATS
 import mlx_moe
 from mlx_moe import _engines, _ext, _self_check, _shaders, reference
 from mlx_moe._activation import KINDS
+from mlx_moe._self_check import trial
+from mlx_moe._self_check.sample import Sample
 
 from .planting import Edit
 
@@ -62,6 +67,7 @@ class Mac:
 
 @pytest.fixture
 def mac(monkeypatch):
+    monkeypatch.setattr(_self_check, "_passed", set())
     monkeypatch.setattr(_self_check, "_failures", {})
     monkeypatch.setattr(_self_check, "_warned", set())
     _shaders.use_sources()
@@ -168,6 +174,127 @@ def test_first_use_can_be_inside_a_transform(mac, plant, product, rng, transform
     assert_close(got, expected, mx.bfloat16, targets.Target("sim:nax"))
 
 
+def small_layer(rng, tokens, **options):
+    layer, inputs = problems.layer(rng, 4, 64, 64), problems.routed(rng, tokens, 2, 4, 64)
+    return lambda: mlx_moe.expert_mlp(*inputs, **layer, **options)
+
+
+# Each fault is in a branch that the first call does not take, but that a later one could.
+ROUTE, ACTIVATIONS, SLOTS = (
+    f"portable/{name}.h" for name in ("route_params", "activations", "slots")
+)
+HIDDEN_FAULTS = {
+    "sigmoid with its sign flipped": ("route", Edit(ROUTE, "exp(-logit));", "exp(logit));")),
+    "softplus with no root": ("route", Edit(ROUTE, "return Math::sqrt(", "return (")),
+    "ties always to the lower": ("route", Edit(ROUTE, "ties_to_higher != 0 ? index", "false ? 0")),
+    "group ties always to the lower": (
+        "route",
+        Edit(ROUTE, "p.group_ties_to_higher != 0", "false"),
+    ),
+    "groups rated by two": ("route", Edit(ROUTE, "best_of == 1 ||", "")),
+    "losers excluded": ("route", Edit(ROUTE, "p.losers_score_zero != 0", "false")),
+    "always normalized": ("route", Edit(ROUTE, "p.normalize == 0", "false")),
+    "gpt-oss with no clamp": ("swiglu_oai", Edit(ACTIVATIONS, "value > limit ?", "false ?")),
+    "no clamp from below": ("swiglu", Edit(ACTIVATIONS, "value < limit ?", "false ?")),
+    "expert map ignored": ("swiglu", Edit(SLOTS, "map_size < 0 || id < 0 ?", "true ?")),
+    "high words ignored": ("swiglu", Edit(SLOTS, "words == 2", "false")),
+    "left indices ignored": ("swiglu", Edit(SLOTS, "p.source_words == 0", "true")),
+}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        pytest.param(
+            name, marks=() if name.startswith(("sigmoid", "gpt-oss")) else pytest.mark.long
+        )
+        for name in HIDDEN_FAULTS
+    ],
+)
+def test_a_fault_in_any_branch_is_found(mac, plant, rng, name):
+    kind, edit = HIDDEN_FAULTS[name]
+    logits = problems.normal(rng, 2, 8)
+    call = (
+        partial(mlx_moe.route, logits, 2)
+        if kind == "route"
+        else small_layer(rng, 1, activation=kind)
+    )
+    with mac.asked_for("simdgroup"):
+        call()
+        plant(edit)
+        with pytest.raises(RuntimeError, match=r"differs from the CPU's|out of bounds"):
+            call()
+
+
+@pytest.mark.parametrize(("bm", "bn", "bk"), [(8, 32, 32), (128, 128, 128)])
+def test_samples_have_whole_and_ragged_tiles(rng, bm, bn, bk):
+    layer, (x, ids, weights) = problems.layer(rng, 4, 512, 512), problems.routed(rng, 1, 2, 4, 512)
+    plan = _ext.Plan(_ext.Tile(_ext.Loop.simdgroup, bm, bn, bk))
+    arguments = x, ids, weights, *layer.values(), (1, 0.0, 1.0), None, None, False
+    first = next(iter(trial.SAMPLERS["expert_mlp"](Sample("expert_mlp", arguments, plan), True)))
+    x, ids, _, _, up, down = first.arguments[:6]
+    rows = [(ids == expert).sum().item() for expert in range(len(up.weight))]
+    assert {0, 1} < set(rows) and max(rows) > bm and max(rows) % bm
+    n, hidden, k = down.weight.shape[1], up.weight.shape[1], x.shape[1]
+    assert n > bn and n % bn and hidden > max(bn, 2 * bk) and k > 2 * bk
+    # A row is a whole number of groups of 64.
+    assert bk <= 64 or (k % bk and hidden % bk and hidden % bn)
+
+
+@pytest.mark.parametrize("error", [AssertionError(), MemoryError(), KeyError("size")], ids=repr)
+def test_a_surprise_in_the_check_falls_back(mac, product, monkeypatch, error):
+    def sampler(*_):
+        raise error
+
+    monkeypatch.setitem(trial.SAMPLERS, "gather_qmm", sampler)
+    with mac.choosing(), pytest.warns(RuntimeWarning, match=type(error).__name__):
+        assert_right(product(), product)
+        assert mac.path_of(product) == "stock"
+
+
+def test_a_second_thread_waits_for_the_first_ones_check(mac, product, monkeypatch):
+    trials, run, second_is_here = [], trial.run, threading.Event()
+
+    def slow(*arguments):
+        trials.append(second_is_here.wait(30))
+        run(*arguments)
+
+    class Lock:
+        own = threading.Lock()
+
+        def __enter__(self):
+            if self.own.locked():
+                second_is_here.set()
+            self.own.acquire()
+
+        def __exit__(self, *_):
+            self.own.release()
+
+    monkeypatch.setattr(trial, "run", slow)
+    monkeypatch.setattr(_self_check, "_lock", Lock())
+    with mac.choosing(), warnings_seen() as seen, ThreadPoolExecutor(2) as pool:
+        jobs = [
+            pool.submit(contextvars.copy_context().run, lambda: assert_right(product(), product))
+            for _ in range(2)
+        ]
+        assert [job.result() for job in jobs] == [None, None]
+    assert (trials, seen) == ([True], [])
+
+
+def test_the_check_sets_no_default(mac, rng, monkeypatch):
+    call = small_layer(rng, 1)
+    with mac.asked_for("simdgroup"), monkeypatch.context() as patch:
+        for setter in ("stream", "set_default_device", "set_default_stream"):
+            patch.delattr(mx, setter)
+        call()
+    assert mac.entries
+
+
+def test_every_op_has_samples():
+    ops = {name.removeprefix("plan_") for name in dir(_ext) if name.startswith("plan_")}
+    assert ops == set(trial.SAMPLERS)
+
+
 def passes_its_check(mac, engine, tile, counts_first, build):
     """Building is enough to run the check, which raises if a right kernel fails it."""
     mac.entries.clear()
@@ -219,7 +346,14 @@ def test_a_dense_matmul_is_checked_with_a_sort_too(mac, rng, name):
     assert all(any(name in entry for entry in mac.entries) for name in ("gemm", "sort_for_tiles"))
 
 
-def test_right_sort_passes_its_check(mac, rng):
+@pytest.mark.parametrize(
+    "dtype", [DTYPES[0], *(pytest.param(d, marks=pytest.mark.long) for d in DTYPES[1:])], ids=str
+)
+def test_right_routing_kernels_pass_their_check(mac, rng, dtype):
+    x = problems.normal(rng, 9, 16, dtype=dtype)
     with mac.asked_for("simdgroup"):
-        mlx_moe.sort_experts(problems.skewed_ids(rng, (9, 2), 4), 4)
-    assert any("sort_experts" in entry for entry in mac.entries)
+        ids, weights = mlx_moe.route(x, 2)
+        routing = mlx_moe.sort_experts(ids, 16)
+        mx.grad(lambda w: mlx_moe.unpermute(mlx_moe.permute(x, routing), routing, w).sum())(weights)
+    names = {entry.partition("<")[0].removeprefix("moe::") for entry in mac.entries}
+    assert names >= {"route", "sort_experts", "permute", "unpermute", "unpermute_gradient"}
