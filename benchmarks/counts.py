@@ -121,7 +121,7 @@ def _stock_block(
         assert w.biases is not None
         format = layer.model.group_size, layer.model.bits
         problem = stock.Problem(rows, w.weight, w.scales, w.biases, np.array(experts), *format)
-        y, launch = stock.product(problem, engine, _OPTIONS, is_sorted=is_sorted)
+        y, launch = stock.matmul(problem, engine, _OPTIONS, is_sorted=is_sorted)
         counts.add(launch)
         return y
 

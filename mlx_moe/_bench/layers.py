@@ -43,9 +43,9 @@ MODELS = {
 }
 
 
-def random_weights(model: Model, lines: int, length: int, dtype: mx.Dtype) -> ExpertWeights:
-    shape = (min(_DISTINCT_MATRICES, model.experts), lines, length)
-    values = (mx.random.normal(shape) * length**-0.5).astype(dtype)
+def random_weights(model: Model, n: int, k: int, dtype: mx.Dtype) -> ExpertWeights:
+    shape = (min(_DISTINCT_MATRICES, model.experts), n, k)
+    values = (mx.random.normal(shape) * k**-0.5).astype(dtype)
     turns = mx.arange(model.experts) % shape[0]
     # MLX's 1-bit format does not work on CUDA.
     stream = mx.cpu if model.bits == 1 else None

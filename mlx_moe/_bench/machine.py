@@ -35,7 +35,7 @@ def describe() -> dict[str, Any]:
 @dataclass(frozen=True)
 class Limits:
     bytes_per_second: float  # Of a large copy, counting what is read and what is written.
-    operations_per_second: float | None  # Of a large dense product, on a GPU.
+    operations_per_second: float | None  # Of a large dense matmul, on a GPU.
 
     def floor(self, moved_bytes: float, operations: float = 0) -> float:
         arithmetic = operations / self.operations_per_second if self.operations_per_second else 0
@@ -54,9 +54,9 @@ def measure_limits(device: mx.DeviceType) -> Limits:
         values = mx.random.normal((2**27,))
         matrix = (mx.random.normal((size, size)) * size**-0.5).astype(mx.bfloat16)
         mx.eval(values, matrix)
-        product = chain(lambda array: array @ matrix.T, matrix)
-        seconds = seconds_per_call({"copy": chain(mx.negative, values), "product": product}, 0.3)
-    return Limits(2 * values.nbytes / seconds["copy"], 2 * size**3 / seconds["product"])
+        matmul = chain(lambda array: array @ matrix.T, matrix)
+        seconds = seconds_per_call({"copy": chain(mx.negative, values), "matmul": matmul}, 0.3)
+    return Limits(2 * values.nbytes / seconds["copy"], 2 * size**3 / seconds["matmul"])
 
 
 def _cpu_limits() -> Limits:

@@ -1,4 +1,4 @@
-"""The product of block-scaled FP8 matrices."""
+"""The matmul of block-scaled FP8 matrices."""
 
 import mlx.core as mx
 

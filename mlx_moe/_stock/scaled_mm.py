@@ -1,4 +1,4 @@
-"""The product of block-scaled FP8 matrices."""
+"""The matmul of block-scaled FP8 matrices."""
 
 import mlx.core as mx
 
@@ -20,7 +20,7 @@ def scaled_mm(
     indices: mx.array | None,
     dtype: mx.Dtype,
 ) -> list[mx.array]:
-    # On the CPU, only float32 has a fast product.
+    # On the CPU, only float32 has a fast matmul.
     is_narrow = dtype == mx.bfloat16 and _graph.is_on_gpu()
     if a_scales is None or a_block is None:
         x = a.astype(mx.bfloat16 if is_narrow and a.dtype == dtype else mx.float32)

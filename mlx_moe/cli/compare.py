@@ -114,7 +114,7 @@ def _table(report: dict[str, Any], results: list[Result]) -> str:
     lines += [
         "",
         "error: the last token's, against NumPy. vs: the largest difference of any token.",
-        "of limit: speed as a share of the device's memory bandwidth, or of a GPU's dense product.",
+        "of limit: speed as a share of the device's memory bandwidth, or of a GPU's dense matmul.",
     ]
     return "\n".join(lines)
 

@@ -40,7 +40,7 @@ def for_each_element(scales: Any, block: Block, shape: tuple[int, ...]) -> Array
 def dequantize(weights: ExpertWeights, expert: int, length: int | None = None) -> Array:
     """One expert's matrix in float64. `expert` is a flat position in the batch axes.
 
-    `length`, the codes in a line, settles a group size and bit width that are None.
+    `length`, the codes in a row of weights, settles a group size and bit width that are None.
     """
 
     def own(array: Any) -> Any:

@@ -1,4 +1,4 @@
-"""The quantized products."""
+"""The matmuls, and the expert layer."""
 
 import math
 from typing import Any

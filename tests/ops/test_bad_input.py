@@ -23,15 +23,13 @@ def huge(*shape, dtype=mx.int32):
     return mx.zeros(shape, dtype)
 
 
-def product(x=X[:, None, None], w=UP.weight, **changes):
+def matmul(x=X[:, None, None], w=UP.weight, **changes):
     given = {"scales": UP.scales, "biases": UP.biases, "rhs_indices": IDS} | changes
     return lambda: mlx_moe.gather_qmm(x, w, **given)
 
 
 def fp4(**changes):
-    return product(
-        w=FP4.weight, **{"scales": FP4.scales, "biases": None, "mode": "nvfp4"} | changes
-    )
+    return matmul(w=FP4.weight, **{"scales": FP4.scales, "biases": None, "mode": "nvfp4"} | changes)
 
 
 def layer(x=X, ids=IDS, weights=WEIGHTS, **changes):
@@ -47,32 +45,32 @@ def route(logits=X, top_k=2, **options):
 
 
 CASES = [
-    (product(x=X[:, None, None, :64]), r"x has shape \(3, 1, 1, 64\).*last axis of 128"),
-    (product(x=X[0]), r"x has shape \(128,\).*at least 2 axes"),
-    (product(x=X.astype(mx.complex64)), "x has type complex64.*float16, bfloat16 or float32"),
-    (product(x=np.zeros((1, 128))), "x is a ndarray"),
-    (product(w=UP.weight.astype(mx.int32)), "w has type int32.*uint32"),
-    (product(w=UP.weight[0, 0]), r"w has shape \(16,\).*at least 2 axes"),
-    (product(scales=UP.scales[:3]), r"scales has shape \(3, 64, 2\).*needs \(4, 64, 2\)"),
-    (product(scales=UP.scales[:, :9], biases=UP.biases[:, :9]), r"scales has shape \(4, 9, 2\)"),
-    (product(scales=None), "scales is a NoneType"),
-    (product(biases=None), "biases is None.*affine needs"),
-    (product(biases=UP.biases[..., :1]), r"biases has shape \(4, 64, 1\).*\(4, 64, 2\)"),
-    (product(scales=huge(4, 64, 2), biases=huge(4, 64, 2)), "scales has type int32"),
-    (product(bits=7), "bits is 7.*1, 2, 3, 4, 5, 6 or 8"),
-    (product(bits=0), "bits is 0"),
-    (product(bits=3), "whole groups"),
-    (product(bits=8), "scales has shape.*bits=8"),
-    (product(group_size=48), "group_size is 48.*32, 64 or 128"),
-    (product(mode="int4"), "mode is 'int4'.*'affine'"),
-    (product(rhs_indices=WEIGHTS), "rhs_indices has type bfloat16.*integer"),
-    (product(lhs_indices=IDS > 0), "lhs_indices has type bool"),
-    (product(lhs_indices=huge(5)), r"lhs_indices has shape \(5,\).*\(3, 2\).*broadcast"),
+    (matmul(x=X[:, None, None, :64]), r"x has shape \(3, 1, 1, 64\).*last axis of 128"),
+    (matmul(x=X[0]), r"x has shape \(128,\).*at least 2 axes"),
+    (matmul(x=X.astype(mx.complex64)), "x has type complex64.*float16, bfloat16 or float32"),
+    (matmul(x=np.zeros((1, 128))), "x is a ndarray"),
+    (matmul(w=UP.weight.astype(mx.int32)), "w has type int32.*uint32"),
+    (matmul(w=UP.weight[0, 0]), r"w has shape \(16,\).*at least 2 axes"),
+    (matmul(scales=UP.scales[:3]), r"scales has shape \(3, 64, 2\).*needs \(4, 64, 2\)"),
+    (matmul(scales=UP.scales[:, :9], biases=UP.biases[:, :9]), r"scales has shape \(4, 9, 2\)"),
+    (matmul(scales=None), "scales is a NoneType"),
+    (matmul(biases=None), "biases is None.*affine needs"),
+    (matmul(biases=UP.biases[..., :1]), r"biases has shape \(4, 64, 1\).*\(4, 64, 2\)"),
+    (matmul(scales=huge(4, 64, 2), biases=huge(4, 64, 2)), "scales has type int32"),
+    (matmul(bits=7), "bits is 7.*1, 2, 3, 4, 5, 6 or 8"),
+    (matmul(bits=0), "bits is 0"),
+    (matmul(bits=3), "whole groups"),
+    (matmul(bits=8), "scales has shape.*bits=8"),
+    (matmul(group_size=48), "group_size is 48.*32, 64 or 128"),
+    (matmul(mode="int4"), "mode is 'int4'.*'affine'"),
+    (matmul(rhs_indices=WEIGHTS), "rhs_indices has type bfloat16.*integer"),
+    (matmul(lhs_indices=IDS > 0), "lhs_indices has type bool"),
+    (matmul(lhs_indices=huge(5)), r"lhs_indices has shape \(5,\).*\(3, 2\).*broadcast"),
     (
-        product(lhs_indices=huge(2**16, 1), rhs_indices=huge(2**15)),
+        matmul(lhs_indices=huge(2**16, 1), rhs_indices=huge(2**15)),
         "count of output rows.*1073741824",
     ),
-    (product(global_scale=mx.ones(4)), "global_scale needs mode 'nvfp4'"),
+    (matmul(global_scale=mx.ones(4)), "global_scale needs mode 'nvfp4'"),
     (fp4(global_scale=mx.ones(2)), r"global_scale has shape \(2,\).*\(4,\)"),
     (fp4(global_scale=mx.ones(4, mx.float16)), "global_scale has type float16.*float32"),
     (fp4(biases=FP4.scales), "biases is given.*nvfp4 needs None"),

@@ -20,8 +20,8 @@ def values(array):
 
 
 def layer_of(gate, up, down):
-    sides = {"gate": gate, "up": up, "down": down}
-    return {side: constant_weights((2, 64, 64), value, HALF) for side, value in sides.items()}
+    constants = {"gate": gate, "up": up, "down": down}
+    return {name: constant_weights((2, 64, 64), value, HALF) for name, value in constants.items()}
 
 
 def routed(tokens, weight):

@@ -4,7 +4,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 from support import problems
-from support.accuracy import check_product, eps, rms
+from support.accuracy import check_matmul, eps, rms
 from support.problems import AFFINE4, DECODERS, DTYPES, MXFP8, NVFP4, evaluated, normal
 
 import mlx_moe
@@ -42,7 +42,7 @@ def test_signature(engine, rng, x_shape, batch, left, right, transpose):
     made = problems.weights(rng, (*batch, 37, 64))
     x = normal(rng, *x_shape, 64 if transpose else 37)
     left, right = indices(rng, left, x_shape[:-1]), indices(rng, right, batch)
-    got = check_product(engine, x, made, left, right, transpose)
+    got = check_matmul(engine, x, made, left, right, transpose)
     if x.ndim > 1:
         assert (
             got.shape
@@ -56,18 +56,18 @@ def test_matrices_and_left_indices_on_every_tile(engine, tile, rng, transpose):
     x = normal(rng, 6, 5, 192 if transpose else 83)
     left, right = evaluated(rng.integers(-1, 8, 60)), problems.skewed_ids(rng, 60, 4)
     with tile(transpose=transpose):
-        check_product(engine, x, made, left, right, transpose)
+        check_matmul(engine, x, made, left, right, transpose)
 
 
 @pytest.mark.parametrize("format", DECODERS, ids=str)
 @pytest.mark.parametrize("rows", [1, 100])
 def test_every_decoder_at_ragged_lengths(engine, rng, format, rows):
     if format.bits == 1 and engine.kind == "stock" and mx.cuda.is_available():
-        pytest.skip("MLX has no 1-bit product on CUDA")
-    for length in (48, 1040) if format == NVFP4 else (32, 96, 160):
-        made = problems.weights(rng, (3, 40, length), format)
+        pytest.skip("MLX has no 1-bit matmul on CUDA")
+    for k in (48, 1040) if format == NVFP4 else (32, 96, 160):
+        made = problems.weights(rng, (3, 40, k), format)
         ids = problems.skewed_ids(rng, rows, 3) if rows > 1 else mx.array([2])
-        check_product(engine, normal(rng, rows, 1, length), made, None, ids)
+        check_matmul(engine, normal(rng, rows, 1, k), made, None, ids)
 
 
 @pytest.mark.parametrize("rows", [1, 100])
@@ -80,12 +80,12 @@ def test_every_e4m3_code_and_scale_byte(engine, rng, rows):
     made.scales = mx.full((1, 256, 1), 127, mx.uint8)
     if engine.kind == "stock":
         pytest.skip("MLX reads the NaN code as 480")
-    got = check_product(engine, x, made, None, ids)
+    got = check_matmul(engine, x, made, None, ids)
     np.testing.assert_array_equal(got[0, 0], reference.formats.E4M3)
 
     made.weight = mx.full((1, 256, 8), 0x38, mx.uint32)
     made.scales = evaluated(mx.maximum(every_byte, 1))
-    got = check_product(engine, x, made, None, ids)
+    got = check_matmul(engine, x, made, None, ids)
     np.testing.assert_array_equal(got[0, 0, 1:], reference.formats.E8M0[1:])
 
 
@@ -102,7 +102,7 @@ def test_every_e4m3_code_and_scale_byte(engine, rng, rows):
 def test_type_promotion(engine, rng, x_type, scale_type):
     made = problems.weights(rng, (3, 32, 64), AFFINE4, scale_type)
     x = evaluated(4 * rng.standard_normal((1, 1, 64)), x_type)
-    check_product(engine, x, made, None, mx.array([2, 0]))
+    check_matmul(engine, x, made, None, mx.array([2, 0]))
 
 
 @pytest.mark.parametrize("rows", [2, 90])
@@ -110,12 +110,12 @@ def test_type_promotion(engine, rng, x_type, scale_type):
 def test_any_integer_type(engine, rng, name, rows):
     made = problems.weights(rng, (5, 32, 64))
     left, right = (evaluated(rng.integers(-1, 6, rows).astype(name)) for _ in range(2))
-    check_product(engine, normal(rng, 4, 1, 64), made, left, right)
+    check_matmul(engine, normal(rng, 4, 1, 64), made, left, right)
 
 
 def test_a_false_claim_of_order_is_harmless(engine, rng):
     made, ids = problems.weights(rng, (4, 32, 64)), evaluated(rng.integers(0, 4, 200))
-    check_product(engine, normal(rng, 200, 1, 64), made, None, ids, sorted_indices=True)
+    check_matmul(engine, normal(rng, 200, 1, 64), made, None, ids, sorted_indices=True)
 
 
 @pytest.mark.parametrize("rows", [1, 50])
@@ -124,8 +124,8 @@ def test_strided_and_sliced_operands(engine, rng, rows):
     made.weight, made.scales = made.weight[1::2, ::-2], made.scales[1::2, ::-2]
     made.biases = problems.misaligned(made.biases[1::2, ::-2])
     x, ids = normal(rng, rows, 2, 259)[:, 1:, 3::2], evaluated(rng.integers(0, 4, (rows, 2)))[:, 1]
-    check_product(engine, x, made, None, ids)
-    check_product(engine, problems.misaligned(x), made, None, mx.broadcast_to(ids[0], (rows,)))
+    check_matmul(engine, x, made, None, ids)
+    check_matmul(engine, problems.misaligned(x), made, None, mx.broadcast_to(ids[0], (rows,)))
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)

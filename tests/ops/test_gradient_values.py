@@ -82,7 +82,7 @@ def test_global_scales_in_a_layer(engine, rng):
 
     def loss(module, x, scales):
         own = zip(layer.items(), scales, strict=True)
-        scaled = {side: replace(w, global_scale=scale) for (side, w), scale in own}
+        scaled = {name: replace(w, global_scale=scale) for (name, w), scale in own}
         return (module.expert_mlp(x, ids, weights, **scaled) ** 2).sum()
 
     scales = mx.stack([w.global_scale for w in layer.values()])

@@ -41,7 +41,7 @@ def check_gradients(engine, rng, ours, plain, primals, dtype=mx.float32):
     for primal, gradient, right in zip(primals, got, expected, strict=True):
         assert gradient.dtype == primal.dtype
         right = reference.to_numpy(right)
-        # The yardstick is float32 too, and on a GPU MLX's own products may take TF32.
+        # The yardstick is float32 too, and on a GPU MLX's own matmuls may take TF32.
         step = max(eps(dtype, engine), 2.0**-10 if mx.default_device() == mx.gpu else 2.0**-19)
         assert_within(reference.to_numpy(gradient), right, 16 * step * (np.abs(right) + rms(right)))
 
@@ -69,7 +69,7 @@ def test_gather_qmm(engine, rng, transpose, has_left, tokens):
 @pytest.mark.parametrize("bits", [1, 3])
 def test_a_scales_gradient_sums_its_codes(engine, rng, bits):
     if bits == 1 and engine.kind == "stock" and mx.cuda.is_available():
-        pytest.skip("MLX has no 1-bit product on CUDA")
+        pytest.skip("MLX has no 1-bit matmul on CUDA")
     made = problems.weights(rng, (1, 8, 64), problems.Format("affine", bits, 32))
     x, ids = mx.ones((1, 1, 64), mx.bfloat16), mx.array([0])
 
@@ -101,12 +101,12 @@ def test_one_matrix_in_a_float_format(engine, rng, format):
 def test_expert_mlp(engine, rng, dtype):
     layer = problems.layer(rng, 4, 128, 64, dtype=dtype, bias=True)
     x, ids, weights = problems.routed(rng, 30, 3, 4, 128, dtype)
-    names = [(side, field) for side in layer for field in ("scales", "biases", "bias")]
+    names = [(name, field) for name in layer for field in ("scales", "biases", "bias")]
 
     def varied(arrays):
-        made = {side: replace(projection) for side, projection in layer.items()}
-        for (side, field), array in zip(names, arrays, strict=True):
-            setattr(made[side], field, array)
+        made = {name: replace(projection) for name, projection in layer.items()}
+        for (name, field), array in zip(names, arrays, strict=True):
+            setattr(made[name], field, array)
         return made
 
     def ours(x, weights, *arrays):
@@ -120,7 +120,7 @@ def test_expert_mlp(engine, rng, dtype):
         hidden = nn.silu(project(x[:, None], made["gate"])) * project(x[:, None], made["up"])
         return (project(hidden, made["down"]) * weights[..., None]).sum(-2)
 
-    primals = [x, weights, *(getattr(layer[side], field) for side, field in names)]
+    primals = [x, weights, *(getattr(layer[name], field) for name, field in names)]
     check_gradients(engine, rng, ours, plain, primals, dtype)
 
 
@@ -134,10 +134,10 @@ def test_packed_arrays_refuse_a_gradient(engine, rng):
     def through_layer(scales):
         return mlx_moe.expert_mlp(x, ids, None, **layer | {"up": replace(up, scales=scales)}).sum()
 
-    def through_product(w):
+    def through_matmul(w):
         return mlx_moe.gather_qmm(x, w, up.scales, mode="mxfp4").sum()
 
-    for loss, array in ((through_layer, up.scales), (through_product, up.weight)):
+    for loss, array in ((through_layer, up.scales), (through_matmul, up.weight)):
         with pytest.raises(ValueError, match="no gradient"):
             mx.grad(loss)(array)
 

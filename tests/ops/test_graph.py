@@ -127,8 +127,8 @@ def test_lazy_views_are_copied_and_the_copies_last(engine, rng, layer, tokens):
 
     for view in (strided, shifted):
         viewed = {
-            side: replace(w, weight=view(w.weight), scales=view(w.scales), biases=view(w.biases))
-            for side, w in layer.items()
+            name: replace(w, weight=view(w.weight), scales=view(w.scales), biases=view(w.biases))
+            for name, w in layer.items()
         }
         got = [block(viewed, *map(view, arrays)) for arrays in given]
         assert mx.array_equal(mx.stack(got), mx.stack(expected))

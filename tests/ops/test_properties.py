@@ -5,7 +5,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 from support import problems
-from support.accuracy import check_layer, check_product
+from support.accuracy import check_layer, check_matmul
 from support.problems import AFFINE4, DTYPES, FORMATS, NVFP4, evaluated
 
 PATTERNS = {
@@ -49,13 +49,13 @@ def test_gather_qmm(engine, wide, data):
     draw = data.draw
     rng, formats, dtype, experts, ids = common(draw, wide, engine)
     format, transpose = draw(formats), draw(st.booleans())
-    lines, length = draw(st.integers(1, 150)), format.group * draw(st.integers(1, 5))
-    made = problems.weights(rng, (experts, lines, length), format, dtype)
+    n, k = draw(st.integers(1, 150)), format.group * draw(st.integers(1, 5))
+    made = problems.weights(rng, (experts, n, k), format, dtype)
     made.weight = draw(st.sampled_from(LAYOUTS))(made.weight)
-    shape = (len(ids), 1, draw(st.integers(1, 3)), length if transpose else lines)
+    shape = (len(ids), 1, draw(st.integers(1, 3)), k if transpose else n)
     x = draw(st.sampled_from(LAYOUTS))(problems.normal(rng, *shape, dtype=dtype))
     left = evaluated(rng.integers(0, len(ids), ids.shape)) if draw(st.booleans()) else None
-    check_product(engine, x, made, left, ids, transpose, sorted_indices=draw(st.booleans()))
+    check_matmul(engine, x, made, left, ids, transpose, sorted_indices=draw(st.booleans()))
 
 
 @pytest.mark.parametrize("wide", WIDTHS)

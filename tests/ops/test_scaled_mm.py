@@ -20,10 +20,10 @@ from mlx_moe.reference import to_numpy
 ROOT = Path(__file__).parents[2]
 
 
-def operands(rng, rows, columns, length, a_block, b_block, experts=None):
-    a = fp8(rng, (rows, length), a_block) if a_block else (normal(rng, rows, length), None)
+def operands(rng, rows, columns, k, a_block, b_block, experts=None):
+    a = fp8(rng, (rows, k), a_block) if a_block else (normal(rng, rows, k), None)
     batch = () if experts is None else (experts,)
-    b = fp8(rng, (*batch, columns, length), b_block, max(length, 1) ** -0.5)
+    b = fp8(rng, (*batch, columns, k), b_block, max(k, 1) ** -0.5)
     indices = None if experts is None else skewed_ids(rng, rows, experts)
     return (*a, *b), {"a_block": a_block, "b_block": b_block, "indices": indices}
 
@@ -45,8 +45,8 @@ def check(engine, arrays, options, dtype=mx.bfloat16):
 
 def test_every_granularity_on_every_tile(engine, tile, rng):
     with tile():
-        for lines in (1, 2, 4, 16, 32, 128):
-            check(engine, *operands(rng, 19, 133, 272, (1, 128), (lines, 128)))
+        for block_n in (1, 2, 4, 16, 32, 128):
+            check(engine, *operands(rng, 19, 133, 272, (1, 128), (block_n, 128)))
         check(engine, *operands(rng, 150, 70, 256, (1, 128), (3, 128), experts=3))
 
 
@@ -102,10 +102,10 @@ def test_operands_outside_the_range_of_a_float16_result(engine, rng):
     check(engine, (a, evaluated(a_scales * 1e9), b, evaluated(b_scales / 1e9)), options, mx.float16)
 
 
-@pytest.mark.parametrize("length", [1, 16, 40, 131])
-def test_any_length(engine, rng, length):
+@pytest.mark.parametrize("k", [1, 16, 40, 131])
+def test_any_k(engine, rng, k):
     for rows in (1, 21):
-        check(engine, *operands(rng, rows, 33, length, (1, 128), (1, 128)))
+        check(engine, *operands(rng, rows, 33, k, (1, 128), (1, 128)))
 
 
 def test_nan_stays_in_its_row_or_column(engine, tile, rng):
@@ -199,7 +199,7 @@ def test_layer_gradients(engine, rng, preshuffled):
     got = mx.vjp(ours, [x, made["up"].scales], [cotangent])[1]
     with mx.stream(mx.cpu):
         expected = mx.vjp(plain, [x, made["up"].scales], [cotangent])[1]
-    # On a GPU, MLX's own product for the scales' gradient may use TF32.
+    # On a GPU, MLX's own matmul for the scales' gradient may use TF32.
     unit = 2.0**-10 if engine.on_gpu else eps(mx.float32, engine)
     for array, right in zip(map(to_numpy, got), map(to_numpy, expected), strict=True):
         assert rms(array - right) <= 16 * unit * rms(right)
@@ -273,9 +273,9 @@ def test_the_example_reads_scales_by_their_stored_type(tmp_path):
     def loaded(scale_type, byte):
         tensors = [("", "F8_E4M3", 0x38), ("_scale_inv", scale_type, byte)]
         header, data = {}, bytearray()
-        for side, (suffix, kind, value) in itertools.product(("gate", "up", "down"), tensors):
+        for name, (suffix, kind, value) in itertools.product(("gate", "up", "down"), tensors):
             place = {"dtype": kind, "shape": [1, 1], "data_offsets": [len(data), len(data) + 1]}
-            header[f"experts.0.{side}_proj.weight{suffix}"] = place
+            header[f"experts.0.{name}_proj.weight{suffix}"] = place
             data.append(value)
         text, file = json.dumps(header).encode(), tmp_path / f"{scale_type}{byte}.safetensors"
         file.write_bytes(len(text).to_bytes(8, "little") + text + data)

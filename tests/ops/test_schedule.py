@@ -4,7 +4,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 from support import problems
-from support.accuracy import check_layer, check_product
+from support.accuracy import check_layer, check_matmul
 from support.problems import AFFINE4, MXFP4, NVFP4, Format, evaluated, normal
 
 import mlx_moe
@@ -16,7 +16,7 @@ def test_every_count_of_rows_for_an_expert(engine, tile, rng):
     ids = evaluated(rng.permutation(np.repeat(np.arange(len(counts)), counts)))
     made = problems.weights(rng, (len(counts), 40, 64))
     with tile():
-        check_product(engine, normal(rng, ids.size, 1, 64), made, None, ids)
+        check_matmul(engine, normal(rng, ids.size, 1, 64), made, None, ids)
 
 
 @pytest.mark.long
@@ -27,17 +27,17 @@ def test_more_tiles_than_a_gpu_holds(engine, tile, rng, format):
         pytest.skip("only a GPU has threadgroups that take several tiles")
     experts, rows = 40, 16000
     ids = evaluated(rng.integers(-1, experts, rows))
-    for length in (64, 1088, 2048):
-        made = problems.weights(rng, (experts, 520, length), format)
+    for k in (64, 1088, 2048):
+        made = problems.weights(rng, (experts, 520, k), format)
         with tile():
-            check_product(engine, normal(rng, rows, 1, length), made, None, ids)
+            check_matmul(engine, normal(rng, rows, 1, k), made, None, ids)
 
 
 @pytest.mark.parametrize("rows", [1, 5, 70, 200])
 def test_unsorted_tiles_follow_runs_of_one_id(engine, tile, rng, rows):
     made, ids = problems.weights(rng, (3, 40, 64)), mx.array([2, -1, 0, 2, 3])
     with tile(sorts=False):
-        y = check_product(engine, normal(rng, 5, rows, 64), made, None, ids)
+        y = check_matmul(engine, normal(rng, 5, rows, 64), made, None, ids)
     assert y[3].any() and not y[1].any() and not y[4].any()
 
 
@@ -56,7 +56,7 @@ def test_a_layer_on_unsorted_tiles(engine, tile, rng):
 def test_rows_that_are_together_already_are_not_sorted(engine, rng, shape):
     made, x = problems.weights(rng, shape), normal(rng, 70, 64)
     ids = mx.array([2, 0]) if len(shape) == 3 else None
-    check_product(engine, x, made, None, ids)
+    check_matmul(engine, x, made, None, ids)
     if engine.is_simulated:
         before = len(engine.run.launches)
         mx.eval(mlx_moe.gather_qmm(x, made.weight, made.scales, made.biases, None, ids))

@@ -4,7 +4,7 @@ import itertools
 
 import pytest
 from support import problems
-from support.accuracy import check_layer, check_product
+from support.accuracy import check_layer, check_matmul
 from support.problems import DTYPES, FORMATS
 
 from mlx_moe import Activation
@@ -43,20 +43,20 @@ def test_the_sweep_has_every_pair():
 
 @pytest.mark.parametrize("format", FORMATS, ids=str)
 def test_layer(engine, tile, rng, format):
-    length = 256 + format.group
+    k = 256 + format.group
     for dtype, activation in paired(format, tile.rung if engine.has_tiles else None):
         if not tile.exists(dtype):
             continue
-        layer = problems.layer(rng, 3, length, length, (format,) * 3, dtype, bias=True)
+        layer = problems.layer(rng, 3, k, k, (format,) * 3, dtype, bias=True)
         with tile(dtype):
-            inputs = problems.routed(rng, 75, 2, 3, length, dtype)
+            inputs = problems.routed(rng, 75, 2, 3, k, dtype)
             check_layer(engine, *inputs, **layer, activation=activation)
 
 
 @pytest.mark.parametrize("format", FORMATS, ids=str)
-def test_untransposed_product(engine, tile, rng, format):
+def test_untransposed_matmul(engine, tile, rng, format):
     dtype = DTYPES[(FORMATS.index(format) + tile.rung) % 3]
     made = problems.weights(rng, (3, 75, 128 + format.group), format, dtype)
     x, ids = problems.normal(rng, 150, 1, 75, dtype=dtype), problems.skewed_ids(rng, 150, 3)
     with tile(dtype, transpose=False):
-        check_product(engine, x, made, None, ids, transpose=False)
+        check_matmul(engine, x, made, None, ids, transpose=False)

@@ -47,7 +47,7 @@ def assert_matches_numpy(y, problem, epsilon):
 )
 def test_sorted_gather_qmm_matches_numpy(kind, dtype, n):
     problem = make_problem(5, 150, n, 192, dtype)
-    y, record = stock.sorted_product(problem, kind, Options())
+    y, record = stock.sorted_matmul(problem, kind, Options())
     assert_matches_numpy(y, problem, max(EPSILON[dtype], TF32_EPSILON * (kind == "nax")))
     assert record.bytes_stored == y.nbytes
     products_per_instruction = {"nax": 16 * 32 * 16, "simdgroup": 8 * 8 * 8}[kind]
@@ -58,7 +58,7 @@ def test_sorted_gather_qmm_matches_numpy(kind, dtype, n):
 @pytest.mark.parametrize("k", [512, 704])
 def test_gather_qmv_matches_numpy(k):
     problem = make_problem(4, 6, 24, k, mx.float16)
-    y, record = stock.product_per_row(problem, Options())
+    y, record = stock.matmul_per_row(problem, Options())
     assert_matches_numpy(y, problem, EPSILON[mx.float16])
     assert record.bytes_loaded >= 6 * problem.w[0].nbytes
 
@@ -77,7 +77,7 @@ def test_gather_qmv_matches_numpy(k):
 def test_rows_that_are_right_on_hardware_are_right(kind, version, rows):
     problem = make_problem(16, rows, 64, 64, mx.float16)
     package = mlx_for_macos(version) if version else stock.INSTALLED
-    y, _ = stock.sorted_product(problem, kind, Options(), package)
+    y, _ = stock.sorted_matmul(problem, kind, Options(), package)
     assert_matches_numpy(y, problem, EPSILON[mx.float16])
 
 
@@ -87,7 +87,7 @@ def test_nax_shader_of_mlx_0_32_0_leaves_rows_unwritten_at_32769():
     with pytest.raises(
         ShaderFault, match="unwritten output: no thread wrote byte 0 of buffer 5 `y`"
     ):
-        stock.sorted_product(problem, "nax", Options(), mlx_for_macos("0.32.0"))
+        stock.sorted_matmul(problem, "nax", Options(), mlx_for_macos("0.32.0"))
 
 
 @pytest.mark.long
@@ -95,4 +95,4 @@ def test_nax_shader_of_mlx_0_32_0_leaves_rows_unwritten_at_32769():
 def test_mlx_nax_shader_reads_past_its_scales_if_k_ends_inside_a_step(k):
     """So the stock path avoids it there, until this fails."""
     with pytest.raises(ShaderFault, match=r"out of bounds.*`(scales|biases)`"):
-        stock.sorted_product(make_problem(2, 64, 64, k, mx.float16, 32), "nax", Options())
+        stock.sorted_matmul(make_problem(2, 64, 64, k, mx.float16, 32), "nax", Options())

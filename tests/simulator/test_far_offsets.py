@@ -4,7 +4,7 @@ import mlx.core as mx
 import numpy as np
 import pytest
 from support import problems
-from support.accuracy import check_product
+from support.accuracy import check_matmul
 from support.problems import AFFINE8, evaluated, normal
 
 import mlx_moe
@@ -20,7 +20,7 @@ def test_expert_past_two_gigabytes(engine, rng):
     engine.needs_memory(3)
     made = problems.weights(rng, (1, 64, 8192), AFFINE8)
     x, ids = normal(rng, 1, 1, 8192), mx.array([0])
-    near = check_product(engine, x, made, None, ids)
+    near = check_matmul(engine, x, made, None, ids)
 
     before = 2**31 // made.weight.nbytes
     arrays, options = problems.quantized(made)
@@ -35,7 +35,7 @@ def test_row_past_2_to_the_31_elements(engine, rng):
     engine.needs_memory(5)
     made = problems.weights(rng, (1, 64, 8192), AFFINE8)
     x, ids = normal(rng, 1, 1, 8192), mx.array([0])
-    near = check_product(engine, x, made, ids, ids)
+    near = check_matmul(engine, x, made, ids, ids)
 
     before = 2**31 // x.size
     arrays, options = problems.quantized(made)

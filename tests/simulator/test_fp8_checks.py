@@ -41,7 +41,7 @@ def test_a_wrong_encoder_falls_back_to_stock(gpu, request, rng, block):
 @pytest.mark.parametrize(
     "dtype", [DTYPES[0], *(pytest.param(d, marks=pytest.mark.long) for d in DTYPES[1:])], ids=str
 )
-def test_products_pass(gpu, rng, dtype):
+def test_matmuls_pass(gpu, rng, dtype):
     cases = [
         ((1, 128), (1, 128), 256),
         ((1, 131), (1, 131), 131),
@@ -49,8 +49,8 @@ def test_products_pass(gpu, rng, dtype):
         ((1, 1), (1, 128), 256),
     ]
     for turn, (engine, tile) in enumerate(every_tile(dtype)):
-        a_block, b_block, length = cases[turn % len(cases)]
-        arrays = *fp8(rng, (9, length), a_block), *fp8(rng, (*[3] * (turn % 2), 8, length), b_block)
+        a_block, b_block, k = cases[turn % len(cases)]
+        arrays = *fp8(rng, (9, k), a_block), *fp8(rng, (*[3] * (turn % 2), 8, k), b_block)
         options = {"a_block": a_block, "b_block": b_block, "dtype": dtype}
         options["indices"] = mx.arange(9) if turn % 2 else None
         assert passes_its_check(

@@ -15,10 +15,10 @@ TESTS = Path(__file__).parents[1]
 BARRIER = "threadgroup_barrier(mem_flags::mem_threadgroup);"
 WRONG = "elements are wrong"
 
-SEAM = "ops/test_product_edges.py::test_rows_past_the_32k_seam"
+SEAM = "ops/test_matmul_edges.py::test_rows_past_the_32k_seam"
 K_TAIL = "ops/test_gather_qmm.py::test_every_decoder_at_ragged_lengths -k nvfp4"
-COLUMNS = "ops/test_product_edges.py::test_ragged_columns"
-BAD_IDS = "ops/test_product_edges.py::test_ids_out_of_range_give_zeros"
+COLUMNS = "ops/test_matmul_edges.py::test_ragged_columns"
+BAD_IDS = "ops/test_matmul_edges.py::test_ids_out_of_range_give_zeros"
 NAN_WEIGHT = "ops/test_expert_mlp.py::test_a_dropped_slots_weight_is_ignored_even_if_nan"
 SORT = "ops/test_sort.py::test_any_count_of_experts -k 333"
 FAR = "simulator/test_far_offsets.py"

@@ -86,15 +86,15 @@ def plant(mac, tmp_path):
 
 
 @pytest.fixture
-def product(rng):
-    """A product large enough for tiles, as a function of the module that computes it."""
+def matmul(rng):
+    """A matmul large enough for tiles, as a function of the module that computes it."""
     arrays, options = problems.quantized(problems.weights(rng, (3, 40, 128)))
     x, ids = problems.normal(rng, 60, 1, 128), problems.skewed_ids(rng, 60, 3)
     return lambda module=mlx_moe, x=x: module.gather_qmm(x, *arrays, None, ids, **options)
 
 
-def assert_right(y, product):
-    assert_close(reference.to_numpy(y), product(reference), mx.bfloat16, targets.Target("sim:nax"))
+def assert_right(y, matmul):
+    assert_close(reference.to_numpy(y), matmul(reference), mx.bfloat16, targets.Target("sim:nax"))
 
 
 @contextmanager
@@ -104,15 +104,15 @@ def warnings_seen():
         yield seen
 
 
-def test_sound_kernels_are_checked_once_and_in_silence(mac, product):
+def test_sound_kernels_are_checked_once_and_in_silence(mac, matmul):
     with mac.choosing(), warnings_seen() as seen:
-        y = product()
+        y = matmul()
         assert any("NaxEngine" in entry for entry in mac.entries)
         mac.entries.clear()
-        product()
+        matmul()
         assert mac.entries == []
-        assert mac.path_of(product) == "nax"
-        assert_right(y, product)
+        assert mac.path_of(matmul) == "nax"
+        assert_right(y, matmul)
     assert seen == []
 
 
@@ -127,23 +127,23 @@ def test_sound_kernels_are_checked_once_and_in_silence(mac, product):
     ],
     ids=["nax broken", "nax wrong", "both fail", "shared kernel broken", "last row missing"],
 )
-def test_each_failure_warns_once_and_falls_back(mac, plant, product, edits, reasons, path):
+def test_each_failure_warns_once_and_falls_back(mac, plant, matmul, edits, reasons, path):
     plant(*edits)
     with mac.choosing(), warnings_seen() as seen:
-        assert_right(product(), product)
+        assert_right(matmul(), matmul)
         first = len(seen)
-        assert mac.path_of(product) == path
+        assert mac.path_of(matmul) == path
     assert len(seen) == first >= 1
     assert all(warning.category is RuntimeWarning for warning in seen)
     for warning, reason in zip(seen, reasons or [], strict=bool(reasons)):
         assert reason in str(warning.message)
 
 
-def test_kernel_over_its_thread_limit_falls_back(mac, product):
+def test_kernel_over_its_thread_limit_falls_back(mac, matmul):
     mac.nax_threads = 64
     with mac.choosing(), pytest.warns(RuntimeWarning, match="nax engine.*64 threads") as seen:
-        assert_right(product(), product)
-        assert mac.path_of(product) == "simdgroup"
+        assert_right(matmul(), matmul)
+        assert mac.path_of(matmul) == "simdgroup"
     assert len(seen) == 1
 
 
@@ -151,21 +151,21 @@ def test_kernel_over_its_thread_limit_falls_back(mac, product):
     ("name", "edit", "reason"),
     [("nax", broken(NAX), "does not compile"), ("simdgroup", SIMDGROUP_IS_WRONG, "differs")],
 )
-def test_engine_asked_for_by_name_raises_every_time(mac, plant, product, name, edit, reason):
+def test_engine_asked_for_by_name_raises_every_time(mac, plant, matmul, name, edit, reason):
     plant(edit)
     with mac.asked_for(name):
         for _ in range(2):
             with pytest.raises(RuntimeError, match=f"on the {name} engine: .*{reason}"):
-                product()
+                matmul()
 
 
 @pytest.mark.parametrize("transform", [mx.compile, mx.grad], ids=["compile", "grad"])
-def test_first_use_can_be_inside_a_transform(mac, plant, product, rng, transform):
+def test_first_use_can_be_inside_a_transform(mac, plant, matmul, rng, transform):
     plant(NAX_IS_WRONG)
     x = problems.normal(rng, 60, 1, 128)
 
     def total(x):
-        return product(x=x).astype(mx.float32).square().sum()
+        return matmul(x=x).astype(mx.float32).square().sum()
 
     with mac.choosing(), pytest.warns(RuntimeWarning, match="differs"):
         got = reference.to_numpy(transform(total)(x)).reshape(1, -1)
@@ -242,17 +242,17 @@ def test_samples_have_whole_and_ragged_tiles(rng, bm, bn, bk):
 
 
 @pytest.mark.parametrize("error", [AssertionError(), MemoryError(), KeyError("size")], ids=repr)
-def test_a_surprise_in_the_check_falls_back(mac, product, monkeypatch, error):
+def test_a_surprise_in_the_check_falls_back(mac, matmul, monkeypatch, error):
     def sampler(*_):
         raise error
 
     monkeypatch.setitem(trial.SAMPLERS, "gather_qmm", sampler)
     with mac.choosing(), pytest.warns(RuntimeWarning, match=type(error).__name__):
-        assert_right(product(), product)
-        assert mac.path_of(product) == "stock"
+        assert_right(matmul(), matmul)
+        assert mac.path_of(matmul) == "stock"
 
 
-def test_a_second_thread_waits_for_the_first_ones_check(mac, product, monkeypatch):
+def test_a_second_thread_waits_for_the_first_ones_check(mac, matmul, monkeypatch):
     trials, run, second_is_here = [], trial.run, threading.Event()
 
     def slow(*arguments):
@@ -274,7 +274,7 @@ def test_a_second_thread_waits_for_the_first_ones_check(mac, product, monkeypatc
     monkeypatch.setattr(_self_check, "_lock", Lock())
     with mac.choosing(), warnings_seen() as seen, ThreadPoolExecutor(2) as pool:
         jobs = [
-            pool.submit(contextvars.copy_context().run, lambda: assert_right(product(), product))
+            pool.submit(contextvars.copy_context().run, lambda: assert_right(matmul(), matmul))
             for _ in range(2)
         ]
         assert [job.result() for job in jobs] == [None, None]
@@ -328,7 +328,7 @@ def test_right_layers_pass_their_check(mac, rng, format):
 @pytest.mark.long
 @pytest.mark.parametrize("format", DECODERS, ids=str)
 @pytest.mark.parametrize("transpose", [True, False])
-def test_right_products_pass_their_check(mac, rng, format, transpose):
+def test_right_matmuls_pass_their_check(mac, rng, format, transpose):
     tiles = every_tile(mx.bfloat16, transpose)
     for turn, (engine, tile) in enumerate(tiles, DECODERS.index(format)):
         dtype = DTYPES[turn % 3]

@@ -64,7 +64,7 @@ def valid_calls():
     b, b_scales = problems.fp8(rng, (4, 40, 128), (16, 32))
     up, order = layer["up"], mx.array([2, 0, 3, 1])
     routed = {"x": x, "ids": ids, "weights": weights, "expert_map": order}
-    product = {"w": up.weight, "scales": up.scales, "biases": up.biases, "rhs_indices": ids}
+    matmul = {"w": up.weight, "scales": up.scales, "biases": up.biases, "rhs_indices": ids}
     scaled = {"a": a, "a_scales": a_scales, "b": b, "b_scales": b_scales, "indices": ids[:, 0]}
     model = {"model": nn.Sequential(mlx_moe.nn.SwitchGLU(64, 64, 2))}
     return [
@@ -76,8 +76,8 @@ def valid_calls():
         ("expert_mlp", routed | layer),
         ("expert_mlp", routed | problems.layer(rng, 4, 128, 64, (problems.NVFP4,) * 3)),
         ("expert_mlp", routed | problems.fp8_layer(rng, 4, 128, 64)),
-        ("gather_qmm", product | {"x": x[:, None, None]}),
-        ("gather_qmm", product | {"x": x[:, None, :64], "lhs_indices": ids, "transpose": False}),
+        ("gather_qmm", matmul | {"x": x[:, None, None]}),
+        ("gather_qmm", matmul | {"x": x[:, None, :64], "lhs_indices": ids, "transpose": False}),
         ("patch", model),
         ("per_block_cast", {"x": x.reshape(2, 5, 64)}),
         ("per_channel_cast", {"x": a, "x_scales": a_scales, "pos_to_token": routing.row_to_token}),

@@ -26,14 +26,14 @@ def codes(*shape):
     return mx.zeros(shape, mx.uint8)
 
 
-def affine(experts, lines, length):
-    scales = floats(experts, lines, length // 64)
-    return mx.zeros((experts, lines, length // 8), mx.uint32), scales, scales
+def affine(experts, n, k):
+    scales = floats(experts, n, k // 64)
+    return mx.zeros((experts, n, k // 8), mx.uint32), scales, scales
 
 
-def product(experts=2, lines=64, length=64, x=(1, 1), ids=(1,)):
-    weights = affine(experts, lines, length)
-    return mlx_moe.gather_qmm(floats(*x, length), *weights, ints(1), ints(*ids))
+def matmul(experts=2, n=64, k=64, x=(1, 1), ids=(1,)):
+    weights = affine(experts, n, k)
+    return mlx_moe.gather_qmm(floats(*x, k), *weights, ints(1), ints(*ids))
 
 
 def layer(tokens=1, top_k=1, experts=2, hidden=64):
@@ -46,18 +46,18 @@ def table(rows):
     return Routing(ints(rows), ints(rows), ints(1, 1), ints(2), ints(1))
 
 
-def scaled(rows, length):
-    blocks = {"a_block": None, "b_block": (1, length)}
-    return mlx_moe.scaled_mm(floats(rows, length), None, codes(1, length), floats(1, 1), **blocks)
+def scaled(rows, k):
+    blocks = {"a_block": None, "b_block": (1, k)}
+    return mlx_moe.scaled_mm(floats(rows, k), None, codes(1, k), floats(1, 1), **blocks)
 
 
 CASES = [
-    ("count of experts", EXPERTS, lambda: product(experts=EXPERTS + 1)),
-    ("height of w", WIDTH, lambda: product(lines=WIDTH + 1)),
-    ("width of w", WIDTH, lambda: product(length=WIDTH + 64)),
-    ("scales", INT, lambda: product(lines=WIDTH, length=2**14)),
-    ("count of output rows", SLOTS, lambda: product(x=(1, 2**15 + 1), ids=(2**15,))),
-    ("count of rows in x", ROWS, lambda: product(x=(2**16, 2**15))),
+    ("count of experts", EXPERTS, lambda: matmul(experts=EXPERTS + 1)),
+    ("height of w", WIDTH, lambda: matmul(n=WIDTH + 1)),
+    ("width of w", WIDTH, lambda: matmul(k=WIDTH + 64)),
+    ("scales", INT, lambda: matmul(n=WIDTH, k=2**14)),
+    ("count of output rows", SLOTS, lambda: matmul(x=(1, 2**15 + 1), ids=(2**15,))),
+    ("count of rows in x", ROWS, lambda: matmul(x=(2**16, 2**15))),
     ("size of ids", SLOTS, lambda: layer(tokens=2**27 + 1, top_k=8)),
     ("count of experts", EXPERTS, lambda: layer(experts=EXPERTS + 1)),
     ("height of up.weight", WIDTH, lambda: layer(hidden=WIDTH + 64)),

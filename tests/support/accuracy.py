@@ -8,7 +8,7 @@ from mlx_moe import reference
 from support.poison import poisoned
 from support.problems import quantized
 
-# Each element of a product is within C * eps * sum(|x||w|).
+# Each element of a matmul is within C * eps * sum(|x||w|).
 C = 4
 
 
@@ -44,7 +44,7 @@ def assert_close(got, expected, dtype, engine):
     assert_within(got, expected, steps * eps(dtype, engine) * size)
 
 
-def check_product(engine, x, made, left=None, right=None, transpose=True, **hints):
+def check_matmul(engine, x, made, left=None, right=None, transpose=True, **hints):
     arrays, options = quantized(made)
     arguments = (x, *arrays, left, right, transpose)
     dtype = x.dtype if made.biases is None else mx.result_type(x, made.scales)

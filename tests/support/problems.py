@@ -40,11 +40,11 @@ def normal(rng, *shape, dtype=mx.bfloat16):
 
 
 def weights(rng, shape, format=AFFINE4, dtype=mx.bfloat16, *, bias=False, global_scale=True):
-    """Any codes at all, with scales of both signs, so that a product of unit inputs is near 1."""
-    *outer, length = shape
-    words = rng.integers(0, 2**32, (*outer, length * format.bits // 32), np.uint32)
-    groups = (*outer, length // format.group)
-    size = max(length, 1) ** -0.5
+    """Any codes at all, with scales of both signs, so that a matmul of unit inputs is near 1."""
+    *outer, k = shape
+    words = rng.integers(0, 2**32, (*outer, k * format.bits // 32), np.uint32)
+    groups = (*outer, k // format.group)
+    size = max(k, 1) ** -0.5
     made = ExpertWeights(None, None, group_size=format.group, bits=format.bits, mode=format.mode)
     if format.mode == "affine":
         scales = rng.uniform(1, 4, groups) * rng.choice([-1, 1], groups) * size / 2**format.bits
@@ -70,9 +70,9 @@ def weights(rng, shape, format=AFFINE4, dtype=mx.bfloat16, *, bias=False, global
 
 def constant_weights(shape, value, dtype):
     """Affine weights that are all exactly `value`."""
-    *outer, length = shape
-    groups = (*outer, length // 32)
-    arrays = mx.zeros((*outer, length // 8), mx.uint32), mx.zeros(groups, dtype)
+    *outer, k = shape
+    groups = (*outer, k // 32)
+    arrays = mx.zeros((*outer, k // 8), mx.uint32), mx.zeros(groups, dtype)
     return ExpertWeights(*arrays, mx.full(groups, value, dtype), group_size=32, bits=4)
 
 

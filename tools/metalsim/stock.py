@@ -67,17 +67,17 @@ class _Dispatch:
     constants: dict[int, bool]
 
 
-def product(
+def matmul(
     problem: Problem, engine: str, options: Options, *, is_sorted: bool
 ) -> tuple[mx.array, LaunchRecord]:
     """The kernel that `mx.gather_qmm` picks on a GPU whose best engine is `engine`."""
     experts, m, _, _ = problem.sizes
     if is_sorted and m >= 16 and m // experts >= 4:
-        return sorted_product(problem, engine, options)
-    return product_per_row(problem, options)
+        return sorted_matmul(problem, engine, options)
+    return matmul_per_row(problem, options)
 
 
-def sorted_product(
+def sorted_matmul(
     problem: Problem, engine: str, options: Options, package: Path = INSTALLED
 ) -> tuple[mx.array, LaunchRecord]:
     """The tiled kernel that MLX uses for sorted ids, on "nax" or "simdgroup"."""
@@ -106,7 +106,7 @@ def sorted_product(
     return _run(problem, dispatch, options)
 
 
-def product_per_row(problem: Problem, options: Options) -> tuple[mx.array, LaunchRecord]:
+def matmul_per_row(problem: Problem, options: Options) -> tuple[mx.array, LaunchRecord]:
     """The matrix-vector kernel that MLX uses for few or unsorted rows."""
     experts, m, n, k = problem.sizes
     name = "affine_gather_qmv_fast" if n % 8 == 0 and k % 512 == 0 else "affine_gather_qmv"

@@ -1,17 +1,17 @@
-"""The sizes and ids at which other libraries' products went wrong."""
+"""The sizes and ids at which other libraries' matmuls went wrong."""
 
 import mlx.core as mx
 import numpy as np
 import pytest
 from support import problems
-from support.accuracy import check_product
+from support.accuracy import check_matmul
 from support.problems import AFFINE4, MXFP4, NVFP4, Format, amid, evaluated, normal
 
 
 def seam(engine, rng, rows, experts):
     made = problems.weights(rng, (experts, 64, 64), AFFINE4, mx.float16)
     ids = evaluated(np.sort(rng.integers(0, experts, rows, np.int32)))
-    check_product(
+    check_matmul(
         engine, normal(rng, rows, 1, 64, dtype=mx.float16), made, None, ids, sorted_indices=True
     )
 
@@ -36,30 +36,30 @@ def test_row_seams_on_every_tile(engine, tile, rng, rows, experts):
 def test_columns_past_the_seam(engine, tile, rng, columns):
     made = problems.weights(rng, (1, columns, 64), AFFINE4, mx.float16)
     with tile(mx.float16):
-        check_product(engine, normal(rng, 2, 1, 64, dtype=mx.float16), made, None, mx.array([0, 0]))
+        check_matmul(engine, normal(rng, 2, 1, 64, dtype=mx.float16), made, None, mx.array([0, 0]))
 
 
 def test_ragged_columns(engine, tile, rng):
     x, ids = normal(rng, 21, 1, 64), problems.skewed_ids(rng, 21, 3)
     with tile():
         for columns in (1, 65, 80, 95, 97, 127):
-            check_product(engine, x, problems.weights(rng, (3, columns, 64)), None, ids)
+            check_matmul(engine, x, problems.weights(rng, (3, columns, 64)), None, ids)
 
 
 @pytest.mark.parametrize(
-    ("format", "length"), [(Format("affine", 4, 32), 96), (MXFP4, 160), (NVFP4, 48)], ids=str
+    ("format", "k"), [(Format("affine", 4, 32), 96), (MXFP4, 160), (NVFP4, 48)], ids=str
 )
-def test_nan_beside_the_data_stays_out(engine, tile, rng, format, length):
+def test_nan_beside_the_data_stays_out(engine, tile, rng, format, k):
     """A last step along K that ran past its row would meet NaN in x, the scales or the biases."""
-    made = problems.weights(rng, (3, 33, length), format)
+    made = problems.weights(rng, (3, 33, k), format)
     nan = mx.nan if format.mode == "affine" else 0xFF
     made.scales = amid(mx.where(mx.arange(3)[:, None, None] == 1, nan, made.scales), nan)
     made.biases = None if made.biases is None else amid(made.biases, nan)
     is_used = mx.arange(41) % 2 == 0
-    x = amid(mx.where(is_used[:, None, None], normal(rng, 41, 1, length), mx.nan), mx.nan)
+    x = amid(mx.where(is_used[:, None, None], normal(rng, 41, 1, k), mx.nan), mx.nan)
     ids = evaluated(mx.where(is_used, mx.array(2 * rng.integers(0, 2, 41)), -1))
     with tile():
-        assert np.isfinite(check_product(engine, x, made, None, ids)).all()
+        assert np.isfinite(check_matmul(engine, x, made, None, ids)).all()
 
 
 @pytest.mark.parametrize("dtype", [np.int32, np.int64])
@@ -67,7 +67,7 @@ def test_ids_out_of_range_give_zeros(engine, tile, rng, dtype):
     bad = [-1, 5, 6, 2**31 - 1, -(2**31), *([2**32, 2**32 + 1, -(2**32)] * (dtype == np.int64))]
     ids = evaluated(np.array([3, *bad, 4], dtype))
     with tile():
-        y = check_product(
+        y = check_matmul(
             engine, normal(rng, ids.size, 1, 64), problems.weights(rng, (5, 40, 64)), None, ids
         )
     assert not y[1:-1].any() and y[0].any() and y[-1].any()
@@ -76,18 +76,18 @@ def test_ids_out_of_range_give_zeros(engine, tile, rng, dtype):
 @pytest.mark.parametrize("experts", [1, 60, 72, 288, 1025])
 def test_any_count_of_experts(engine, rng, experts):
     ids = evaluated(rng.integers(0, experts, 600))
-    check_product(
+    check_matmul(
         engine, normal(rng, 600, 1, 64), problems.weights(rng, (experts, 8, 64)), None, ids
     )
 
 
-@pytest.mark.parametrize("length", [512, 608])
-def test_mxfp4_scales_of_every_size(engine, tile, rng, length):
+@pytest.mark.parametrize("k", [512, 608])
+def test_mxfp4_scales_of_every_size(engine, tile, rng, k):
     """Hopper's loop has a shortcut for steps whose scales are all under 2."""
-    made = problems.weights(rng, (1, 200, length), MXFP4)
-    exponents = rng.integers(120, 128, (1, 200, length // 32))
+    made = problems.weights(rng, (1, 200, k), MXFP4)
+    exponents = rng.integers(120, 128, (1, 200, k // 32))
     exponents[0, :60] -= np.arange(0, 120, 2)[:, None] * 5 // 6
     exponents[0, 130:, 9] = np.arange(128, 198)
     made.scales = evaluated(exponents.astype(np.uint8))
     with tile():
-        check_product(engine, normal(rng, 3, 1, length), made, None, mx.zeros(3, mx.int32))
+        check_matmul(engine, normal(rng, 3, 1, k), made, None, mx.zeros(3, mx.int32))
