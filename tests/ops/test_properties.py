@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from hypothesis import HealthCheck, given, settings
+from hypothesis import HealthCheck, given, seed, settings
 from hypothesis import strategies as st
 from support import problems
 from support.accuracy import check_layer, check_matmul
@@ -19,7 +19,6 @@ PATTERNS = {
 LAYOUTS = [lambda array: array, problems.misaligned, problems.transposed_in_memory]
 SEARCH = settings(
     max_examples=25,
-    derandomize=True,
     database=None,
     deadline=None,
     suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
@@ -44,6 +43,7 @@ def common(draw, wide, engine):
 
 @pytest.mark.parametrize("wide", WIDTHS)
 @SEARCH
+@seed(0)
 @given(data=st.data())
 def test_gather_qmm(engine, wide, data):
     draw = data.draw
@@ -60,6 +60,7 @@ def test_gather_qmm(engine, wide, data):
 
 @pytest.mark.parametrize("wide", WIDTHS)
 @SEARCH
+@seed(0)
 @given(data=st.data())
 def test_expert_mlp(engine, wide, data):
     draw = data.draw
