@@ -11,7 +11,7 @@ from mlx_moe._engines import Stream
 from mlx_moe._gradient import Named, Pullback, composing, with_gradient, zeros
 from mlx_moe._stock import matmuls as stock
 from mlx_moe._stock.ids import batch_ids
-from mlx_moe._stock.sums import outer_sums, sums_by_id
+from mlx_moe._stock.sums import outer_sums, sums_by_id, unbroadcast
 from mlx_moe._stock.weight_gradients import weight_gradients
 from mlx_moe._weights import ExpertWeights, blank_weights, named_arrays, with_arrays
 
@@ -51,10 +51,12 @@ def gather_qmm(
 
 
 def matmul(
-    x: mx.array, weights: ExpertWeights, experts: mx.array, transpose: bool, stream: Stream
+    x: mx.array, weights: ExpertWeights, experts: mx.array | None, transpose: bool, stream: Stream
 ) -> mx.array:
     """`gather_qmm` for weights in any format, with their bias."""
     y = _matmul.run(stream, (x, weights, None, experts, transpose))[0]
+    if not _ext.is_traced(y):
+        return y
     return _differentiable(y, x, weights, None, experts, transpose, stream)
 
 
@@ -96,11 +98,11 @@ def _gradients(pullback: Pullback, weights: ExpertWeights, transpose: bool) -> N
         if lhs_indices is not None:
             rows = sums_by_id(rows, left, math.prod(x.shape[:-2]))
         elif is_shared:
-            sizes = (*[1] * (rows.ndim - x.ndim), *x.shape)
-            rows = rows.astype(mx.float32).sum([a for a, size in enumerate(sizes) if size == 1])
+            rows = unbroadcast(rows, x.shape)
         found["x"] = rows
     if "bias" in wanted:
-        found["bias"] = sums_by_id(cotangent.astype(mx.float32).sum(-2), right, experts)
+        rows = cotangent if cotangent.shape[-2] == 1 else cotangent.astype(mx.float32).sum(-2)
+        found["bias"] = sums_by_id(rows, right, experts)
 
     sources = x.reshape(-1, *x.shape[-2:])[mx.maximum(left, 0)]
     if "global_scale" in wanted:

@@ -6,6 +6,10 @@ from typing import NamedTuple
 
 import mlx.core as mx
 
+from mlx_moe import _ext, _graph
+from mlx_moe._gradient import Named, Pullback, composing, with_gradient
+from mlx_moe._stock.sums import unbroadcast
+
 # MLX has a tiled kernel only for sorted rows. mlx-lm sorts from this many, too.
 _SORT_FROM = 64
 
@@ -36,5 +40,14 @@ def by_expert(project: Callable[[Slots], mx.array], x: mx.array, experts: mx.arr
     else:
         positions = mx.arange(math.prod(batch)).reshape(batch)
         sources = mx.broadcast_to(positions, experts.shape).flatten()[order]
-    y = project(Slots(x.reshape(-1, *x.shape[-2:])[sources], experts.flatten()[order], sources))
-    return y[mx.argsort(order)].reshape(*experts.shape, *y.shape[-2:])
+    rows, inverse = x.reshape(-1, *x.shape[-2:])[sources], mx.argsort(order).reshape(experts.shape)
+    if _ext.is_traced(x):
+        backward, inputs = composing("the sort", _unsorted_gradient), {"x": x, "inverse": inverse}
+        (rows,) = with_gradient("the sort", [rows], backward, inputs, _graph.stream())
+    return project(Slots(rows, experts.flatten()[order], sources))[inverse]
+
+
+def _unsorted_gradient(pullback: Pullback) -> Named:
+    """MLX's own would scatter a token's rows into x's type."""
+    x, inverse = pullback.inputs["x"], pullback.inputs["inverse"]
+    return {"x": unbroadcast(pullback.cotangents[0][inverse], x.shape)}

@@ -102,7 +102,7 @@ def _matmul(slots: Slots, weights: ExpertWeights, transpose: bool = True) -> mx.
     y = (_dense_matmul if weights.mode == "fp8" else _quantized_matmul)(slots, weights, transpose)
     if weights.bias is None:
         return y
-    return y.astype(mx.float32) + weights.bias[slots.experts][..., None, :]
+    return y.astype(mx.float32) + weights.bias.reshape(-1, 1, y.shape[-1])[slots.experts]
 
 
 def gather_qmm(

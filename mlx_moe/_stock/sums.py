@@ -1,6 +1,6 @@
-"""Sums over the rows that share an id.
+"""Sums for gradients, in float32 and in a fixed order.
 
-A scatter would add in the array's own type, and on a GPU in any order. These are float32 matmuls.
+A scatter would add in the array's own type, and on a GPU in any order.
 """
 
 import mlx.core as mx
@@ -26,5 +26,17 @@ def outer_sums(left: mx.array, right: mx.array, ids: mx.array, count: int) -> mx
 def sums_by_id(values: mx.array, ids: mx.array, count: int) -> mx.array:
     """For each id in [0, count), the sum of its `values`, whose first axes are those of `ids`."""
     rows = values.reshape(ids.size, 1, -1)
-    sums = outer_sums(mx.ones((ids.size, 1, 1)), rows, ids, count)
+    if rows.dtype == mx.float32:
+        # A GPU may cut a matmul's operands to TF32, so the lower bits go in a second row.
+        high = (mx.stop_gradient(rows).view(mx.uint32) & 0xFFFFE000).view(mx.float32)
+        is_finite = mx.isfinite(rows)
+        parts = [mx.where(is_finite, high, rows), mx.where(is_finite, rows - high, 0)]
+        rows = mx.concatenate(parts, axis=1)
+    sums = outer_sums(mx.ones((*rows.shape[:2], 1)), rows, ids, count)
     return sums.reshape(count, *values.shape[ids.ndim :])
+
+
+def unbroadcast(values: mx.array, shape: tuple[int, ...]) -> mx.array:
+    """The sum over the axes along which an array of this shape was broadcast."""
+    sizes = (*[1] * (values.ndim - len(shape)), *shape)
+    return values.astype(mx.float32).sum([axis for axis, size in enumerate(sizes) if size == 1])

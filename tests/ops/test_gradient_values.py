@@ -6,12 +6,14 @@ import mlx.core as mx
 import numpy as np
 import pytest
 from support import problems
-from support.accuracy import assert_within, eps, rms
+from support.accuracy import assert_close, assert_within, eps, rms
 from support.problems import NVFP4, constant_weights, evaluated, normal
 
 import mlx_moe
 from mlx_moe import Activation, reference
 from mlx_moe._activation import KINDS
+from mlx_moe._ops.gather_qmm import matmul
+from mlx_moe._stock.by_expert import by_expert
 from mlx_moe.reference.arrays import wide
 
 TOKENS = 4096
@@ -58,6 +60,24 @@ def test_a_gathered_row_sums_over_all_of_its_uses(engine):
     left, right = mx.arange(TOKENS) % 3 - 1, mx.zeros(TOKENS, mx.int32)
     gradient = mx.grad(lambda x: total(mlx_moe.gather_qmm(x, *arrays, left, right, **options)))
     assert values(gradient(mx.ones((2, 1, 32), mx.bfloat16))) == [1368]  # 1365, rounded once
+
+
+def test_a_token_that_was_sorted_sums_over_all_of_its_slots():
+    """Layers with adapters are differentiated through this."""
+    experts = mx.arange(2 * 512).reshape(2, 512) % 7
+    gradient = mx.grad(lambda x: total(by_expert(lambda slots: slots.rows, x, experts)))
+    assert values(gradient(mx.ones((2, 1, 1, 8), mx.bfloat16))) == [512]
+
+
+def test_a_dense_layers_bias(engine, rng):
+    made = problems.weights(rng, (8, 64), dtype=mx.float32, bias=True)
+    x, cotangent = normal(rng, 3, 5, 64, dtype=mx.float32), normal(rng, 3, 5, 8, dtype=mx.float32)
+    (y,), (got,) = mx.vjp(
+        lambda bias: matmul(x, replace(made, bias=bias), None, True, None), [made.bias], [cotangent]
+    )
+    expected = wide(x) @ reference.dequantize(made, 0).T + wide(made.bias)
+    assert_close(wide(y), expected, mx.float32, engine)
+    assert_within(wide(got), wide(cotangent).sum((0, 1)), 2.0**-18)
 
 
 @pytest.mark.parametrize("transpose", [True, False])
