@@ -1,6 +1,7 @@
 """The layer on both sides of each count of tokens at which the chooser changes kernels."""
 
 import argparse
+import re
 from collections.abc import Iterator
 
 import mlx.core as mx
@@ -24,8 +25,7 @@ def _choice(layer: Layer, engine: str, tokens: int) -> tuple[str, list[str]]:
     planned = _ext.plan_expert_mlp(
         asking, mx.cpu, x, ids, weights, gate, up, down, swiglu, None, None, False
     )
-    name = f"{planned.plan.tile}{'+count' if planned.plan.counts_first else ''}"
-    return name, [kernel.name for kernel in planned.unchecked]
+    return re.sub(r"-band\d+", "", str(planned.plan)), [kernel.name for kernel in planned.unchecked]
 
 
 def _last_counts(layer: Layer, engine: str, low: int, high: int) -> Iterator[int]:

@@ -1,8 +1,8 @@
-// The cuda engine for Ampere and later, and for what the Hopper loop does not take: the shared
+// The loop for Ampere and later, and for what the Hopper loop does not take: the shared
 // staged loop, around mma.sync.
 #pragma once
 
-#include "metal/engines/staged.h"
+#include "metal/loops/staged.h"
 
 namespace moe {
 
@@ -93,18 +93,22 @@ struct MmaSums {
 
   template <typename P>
   MOE_FUNC void store(const Tile<P>& tile) {
+    ColumnPair pairs[kAcross];
+    MOE_UNROLL
+    for (int j = 0; j < kAcross; j++) pairs[j] = tile.column_pair(first_n + 8 * j + lane % 4 * 2);
     MOE_UNROLL
     for (int r = 0; r < 2 * kDown; r++) {
+      const OutRow<P> row = tile.out_row(8 * r + lane / 4);
       MOE_UNROLL
       for (int j = 0; j < kAcross; j++) {
         const float* two = sums[r / 2][j] + r % 2 * 2;
-        tile.store_pair(8 * r + lane / 4, first_n + 8 * j + lane % 4 * 2, two[0], two[1]);
+        tile.store(row, pairs[j], two[0], two[1]);
       }
     }
   }
 };
 
 template <typename X, int BM, int BN, int BK>
-using MmaEngine = StagedEngine<X, BM, BN, BK, MmaSums<BM, BN>>;
+using MmaLoop = StagedLoop<X, BM, BN, BK, MmaSums<BM, BN>>;
 
 }  // namespace moe

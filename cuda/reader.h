@@ -6,12 +6,6 @@
 
 namespace moe {
 
-// Decoding e2m1 ends in two multiplications, by 2^126 and by the scale. A power of two under 2 can
-// be lifted by the first, which leaves one.
-template <typename X, typename F>
-constexpr bool kCanLift =
-    is_same_v<X, bfloat> && F::kKind == Code::e2m1 && is_same_v<typename F::Stored, E8M0>;
-
 // It reads `Slice` weights of a step that is `BK` deep.
 template <typename S, typename F, int BK, int Span, int Slice, bool Lifts>
 struct RowReader {
@@ -23,7 +17,7 @@ struct RowReader {
   static constexpr int kWords = ceil_div(kScaleBytes, 4);
   static constexpr bool kIsAligned = sizeof(Stored) == 4 || (!S::kRagged && kScaleBytes % 4 == 0);
   // Widening a one-byte scale takes a while, so the four lanes share that work.
-  static constexpr bool kSharesScales = sizeof(Stored) == 1 && !Lifts;
+  static constexpr bool kSharesScales = F::kHasScale && sizeof(Stored) == 1 && !Lifts;
 
   const uchar* codes;
   uint scales[kWords];
@@ -35,6 +29,7 @@ struct RowReader {
   MOE_FUNC RowReader(WeightHalf<F, Step> part, uint index, const uchar* stage, const uchar* buffer,
                      uint k)
       : codes(stage + index * Codes::kStride + (Slice == BK ? 0 : k % BK / 8 * F::kBits)) {
+    if constexpr (!F::kHasScale) return;
     const uint span_k = k / Span * Span;
     const uint at = Scales::skew(size_t(part.w_row(index).scales), span_k) +
                     (k / F::kGroup - span_k / F::kGroup) * sizeof(Stored);
@@ -69,7 +64,9 @@ struct RowReader {
   }
 
   MOE_FUNC uint2 scale(int group) const {
-    if constexpr (Lifts) {
+    if constexpr (!F::kHasScale) {
+      return {};
+    } else if constexpr (Lifts) {
       const uint exponents = __byte_perm(scales[group / 4], 0, group % 4 < 2 ? 0x4140 : 0x4342);
       const uint two = exponents * 128 + 126 * 128 * 0x10001u;
       return {group % 2 == 0 ? Decoder::Math::low_twice(two) : Decoder::Math::high_twice(two)};
@@ -89,14 +86,17 @@ struct RowReader {
   // Decodes this lane's four pairs out of the slice's 32 weights from `k` on.
   MOE_FUNC void decode(int k, int part, uint (&weights)[2][4]) const {
     uint words[F::kBits];
-    load_words<4 * F::kBits>(codes + k / 8 * F::kBits, words);
+    Decoder::load(codes + k / 8 * F::kBits, threadIdx.x % 4, words);
     uint2 own;
     MOE_UNROLL
     for (int eighth = 0; eighth < 4; eighth++) {
       if (8 * eighth % F::kGroup == 0) own = scale((k + 8 * eighth) / F::kGroup);
-      weights[eighth / 2][eighth % 2 * 2 + part] =
-          Lifts ? Decoder::Math::times(Decoder::e2m1_bits(words, eighth, threadIdx.x % 4), own.x)
-                : Decoder::decode(words, eighth, threadIdx.x % 4, own);
+      uint& to = weights[eighth / 2][eighth % 2 * 2 + part];
+      if constexpr (Lifts) {
+        to = Decoder::decode_lifted(words, eighth, threadIdx.x % 4, own.x);
+      } else {
+        to = Decoder::decode(words, eighth, threadIdx.x % 4, own);
+      }
     }
   }
 };

@@ -1,5 +1,5 @@
 // The Hopper loop's operands on their way into shared memory. Copying never waits for data, so it
-// can run as far ahead as there is room. `S` is the engine, which holds the sizes.
+// can run as far ahead as there is room. `S` is the loop, which holds the sizes.
 #pragma once
 
 #include "cuda/hopper.h"
@@ -16,11 +16,11 @@ MOE_FUNC constexpr int power_of_two_from(int count) {
 // never stored.
 template <typename F, int Step>
 struct WeightHalf {
-  Matrix<F> matrix;
+  Matrix matrix;
   int first;
 
-  MOE_FUNC WeightRow<F> w_row(int index) const { return matrix.w_row(first + index * Step); }
-  MOE_FUNC int rows_left() const { return (matrix.w_rows - first + Step - 1) / Step; }
+  MOE_FUNC WeightRow<F> w_row(int index) const { return matrix.row<F>(first + index * Step); }
+  MOE_FUNC int rows_left() const { return (matrix.rows - first + Step - 1) / Step; }
 };
 
 template <typename P>
@@ -37,7 +37,7 @@ MOE_FUNC auto second_half(const Tile<P>& tile) {
   return WeightHalf<typename P::Up, 2 / P::kProjections>{tile.up, tile.first_column + !P::kGated};
 }
 
-// The codes of one side, for one step.
+// The codes of one half, for one step.
 template <typename S, typename F, int BK>
 struct CodeStream {
   static constexpr int kBN = S::kBN / 2;
@@ -59,7 +59,7 @@ struct CodeStream {
   MOE_FUNC CodeStream(WeightHalf<F, Step> part, uint producer)
       : producer(producer),
         length(part.matrix.length),
-        stride(uint(length) / 8 * F::kBits * Step),
+        stride(uint(length) / 8 * F::kBits * Step * part.matrix.all.p.row_step),
         rows_left(part.rows_left() - producer / kLanes),
         codes(hopper::kept(part.w_row(producer / kLanes).codes + producer % kLanes * kPiece)) {}
 
@@ -83,7 +83,7 @@ struct CodeStream {
   }
 };
 
-// The scales of one side, for a span of several steps: a step's own are too few for a good copy.
+// The scales of one half, for a span of several steps: a step's own are too few for a good copy.
 // Copies must be aligned and scales need not be, so a weight row's lie `skew` bytes into its place.
 template <typename S, typename F, int Span>
 struct ScaleStream {
@@ -95,7 +95,7 @@ struct ScaleStream {
   static constexpr int kLanes = power_of_two_from(kPieces);
   static constexpr int kStride = (ceil_div(kPieces * kPiece, 16) | 1) * 16;
   static constexpr int kBiasesAt = kBN * kStride;
-  static constexpr int kBytes = (F::kHasBias ? 2 : 1) * kBiasesAt;
+  static constexpr int kBytes = (F::kHasScale + F::kHasBias) * kBiasesAt;
 
   // Scales and biases both start at an aligned address, so they have the same skew.
   MOE_FUNC static uint skew(uint row_address, int span_k) {
@@ -105,7 +105,7 @@ struct ScaleStream {
   template <int Step>
   MOE_FUNC static void copy(WeightHalf<F, Step> part, uint producer, int span_k, uint buffer) {
     const int at = producer % kLanes * kPiece;
-    if (at >= kPieces * kPiece) return;
+    if (!F::kHasScale || at >= kPieces * kPiece) return;
     const int groups_left = ceil_div(part.matrix.length, F::kGroup) - uint(span_k) / F::kGroup;
     const int bytes = min(kSpanBytes, groups_left * int(sizeof(Stored)));
     const int w_rows = min(kBN, part.rows_left());

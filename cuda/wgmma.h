@@ -1,4 +1,4 @@
-// The cuda engine on Hopper. Packed codes and rows of x stream through shared memory, and weights
+// The loop for Hopper. Packed codes and rows of x stream through shared memory, and weights
 // are decoded into registers. The weights are wgmma's tall operand, so a tile can be as few as
 // eight rows of x. Threadgroups stay, so that one tile's copies overlap the last one's matmuls.
 #pragma once
@@ -21,7 +21,7 @@ struct QuickMath {
 // is `Ragged` if `MostBK` does not divide it.
 template <typename XType, int BM, int BN, int MostBK, int Producers, int SplitK, int Occupancy,
           int Bytes, int RowAlignment, bool Ragged, bool EvenColumns>
-struct WgmmaEngine {
+struct WgmmaLoop {
   using X = XType;
   static constexpr int kBM = BM;
   static constexpr int kRowStep = BM <= 16 ? 8 : 16;
@@ -32,7 +32,7 @@ struct WgmmaEngine {
   static constexpr int kBytes = Bytes - (SplitK - 1) * BN * BM * sizeof(float);
   static constexpr int kRowAlignment = RowAlignment;
   static constexpr bool kRagged = Ragged;
-  static constexpr bool kTakesManyTiles = true;
+  static constexpr bool kIsPersistent = true;
   static constexpr int kStagedVectors = 1;
   // Producers hand their spare registers to the sums of a tall tile.
   static constexpr bool kTradesRegisters = BM > 128;
@@ -45,8 +45,8 @@ struct WgmmaEngine {
   // Deeper steps cost less, but three of them should fit.
   template <typename P, int BK = MostBK>
   MOE_FUNC static auto deepest_ring() {
-    if constexpr (Ring<WgmmaEngine, P, BK>::kStages >= (BK > 64 ? 3 : 2)) {
-      return Ring<WgmmaEngine, P, BK>{};
+    if constexpr (Ring<WgmmaLoop, P, BK>::kStages >= (BK > 64 ? 3 : 2)) {
+      return Ring<WgmmaLoop, P, BK>{};
     } else {
       static_assert(BK > 64, "too little shared memory for this tile");
       return deepest_ring<P, BK / 2>();
@@ -98,7 +98,8 @@ struct WgmmaEngine {
     const uint index = hopper::thread_index() / 4 % (BN / 2);
     const uint split = SplitK == 1 ? 0 : __shfl_sync(~0u, threadIdx.x / (2 * BN), 0);
     constexpr int kSlice = kBK / SplitK;
-    constexpr bool kLifts = kCanLift<X, typename P::Gate> && kCanLift<X, typename P::Up>;
+    constexpr bool kLifts =
+        PairDecoder<X, typename P::Gate>::kCanLift && PairDecoder<X, typename P::Up>::kCanLift;
 
     hopper::pin(sums);
     __builtin_assume(tile.K > 0);
@@ -127,9 +128,9 @@ struct WgmmaEngine {
                                  float (&sums)[Count / 2]) {
     constexpr int kBK = Stages::kBK;
     static_assert(Slice % 64 == 0, "whole blocks of x");
-    const RowReader<WgmmaEngine, typename P::Gate, kBK, Stages::kSpan, Slice, Lifts> first(
+    const RowReader<WgmmaLoop, typename P::Gate, kBK, Stages::kSpan, Slice, Lifts> first(
         first_half(tile), index, ring.codes(), ring.scales(), first_k);
-    const RowReader<WgmmaEngine, typename P::Up, kBK, Stages::kSpan, Slice, Lifts> second(
+    const RowReader<WgmmaLoop, typename P::Up, kBK, Stages::kSpan, Slice, Lifts> second(
         second_half(tile), index, ring.codes() + Stages::FirstCodes::kBytes,
         ring.scales() + Stages::FirstScales::kBytes, first_k);
     if (Lifts && hopper::any_in_warpgroup(first.has_large_scale || second.has_large_scale))
@@ -195,9 +196,9 @@ struct WgmmaEngine {
       const int slot =
           row + lane < tile.rows ? job.schedule.slot(place.first_row + row + lane) : -1;
       out_rows[row / kSimdSize] = slot;
-      factors[row / kSimdSize] = slot < 0 ? 1.0f : tile.row_factor(slot);
+      factors[row / kSimdSize] = slot < 0 ? 1.0f : tile.row_scale(slot);
     }
-    const int last = tile.columns - 1;
+    const int last = tile.N - 1;
     const Finish first = first_half(tile).matrix.finish(min(column, last));
     const Finish second = tile.up.finish(min(column + !P::kGated, last));
 
@@ -206,18 +207,17 @@ struct WgmmaEngine {
     for (int i = 0; i < Count / 4; i++) {
       const int holder = i / 2 % 4 * 8 + lane % 4 * 2 + i % 2;
       const int row = __shfl_sync(~0u, out_rows[i / 8], holder);
-      const float factor =
-          Tile<P>::kHasRowFactors ? __shfl_sync(~0u, factors[i / 8], holder) : 1.0f;
+      const float factor = P::kHasRowScales ? __shfl_sync(~0u, factors[i / 8], holder) : 1.0f;
       const float upper = first.of(sums[i / 2 * 4 + i % 2]) * factor;
       const float lower = second.of(sums[i / 2 * 4 + i % 2 + 2]) * factor;
-      struct alignas(2 * sizeof(Out)) Pair {
+      struct alignas(2 * sizeof(Out)) Two {
         Out left, right;
       } const pair{P::template output<QuickMath>(upper, P::kGated ? lower : upper, tile.activation),
                    P::template output<QuickMath>(lower, lower, tile.activation)};
-      Out* to = hopper::strided(out, row, tile.columns);
+      Out* to = hopper::strided(out, row, tile.N);
       const bool stores = row >= 0 && column <= last;
       if constexpr (!P::kGated && EvenColumns) {
-        if (stores) *reinterpret_cast<Pair*>(to) = pair;
+        if (stores) *reinterpret_cast<Two*>(to) = pair;
       } else {
         if (stores) to[0] = pair.left;
         if (!P::kGated && stores && column < last) to[1] = pair.right;

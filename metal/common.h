@@ -86,8 +86,8 @@ MOE_FUNC float unpacked(const thread uint* words, int i) {
   }
 }
 
-// Adjacent elements, kept as they were loaded. `Count` is 1, or a multiple of 8 at an address
-// aligned to 16 bytes.
+// Adjacent elements, kept as they were loaded. `Count` is 1, 4 or a multiple of 8, at an address
+// aligned to their size or to 16 bytes.
 template <typename T, int Count>
 struct Elements {
   uint words[(Count * sizeof(T) + 3) / 4];
@@ -96,6 +96,17 @@ struct Elements {
     load_words<int(Count * sizeof(T))>(reinterpret_cast<const device uchar*>(from), words);
   }
   MOE_FUNC float at(int i) const thread { return unpacked<T>(words, i); }
+
+  // The `i`-th 16 bytes that they fill as `To`, which is T or float.
+  template <typename To>
+  MOE_FUNC uint4 as(int i) const thread {
+    if constexpr (is_same_v<To, T>) {
+      return uint4{words[4 * i], words[4 * i + 1], words[4 * i + 2], words[4 * i + 3]};
+    } else {
+      return uint4{bits_of(at(4 * i)), bits_of(at(4 * i + 1)), bits_of(at(4 * i + 2)),
+                   bits_of(at(4 * i + 3))};
+    }
+  }
 };
 
 template <typename T, int Count>

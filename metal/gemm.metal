@@ -1,31 +1,31 @@
 // The matmul for many tokens: tiles of one expert's rows, read through the routing table. Only
-// the loop over K belongs to the engine.
+// the loop over K belongs to one chip.
 #include "metal/matmul/job.h"
 #include "metal/matmul/operands.h"
 
 namespace moe {
 
-template <typename P, typename Engine>
+template <typename P, typename Loop>
 [[kernel]] void gemm(MOE_MATMUL_OPERANDS(typename P::X), const device RowTile* table [[buffer(14)]],
-                     const device uchar* weights [[buffer(15)]],
+                     const device uchar* row_scales [[buffer(15)]],
                      device typename P::Out* out [[buffer(16)]],
                      const constant GemmParams& params [[buffer(17)]],
                      uint3 group [[threadgroup_position_in_grid]],
                      uint simd [[simdgroup_index_in_threadgroup]],
                      uint lane [[thread_index_in_simdgroup]]) {
-  constexpr int kBM = Engine::kBM;
-  MOE_THREADGROUP_VARIABLE uint4 staged[Engine::kStagedVectors];
+  constexpr int kBM = Loop::kBM;
+  MOE_THREADGROUP_VARIABLE uint4 staged[Loop::kStagedVectors];
   MOE_THREADGROUP_VARIABLE int x_rows[kBM];
-  MOE_THREADGROUP_VARIABLE int out_rows[kBM];
+  MOE_THREADGROUP_VARIABLE int slots[kBM];
 
   const MatmulParams p = params.matmul;
   const Schedule schedule{Slots{ids, source_ids, expert_map, p.slots}, table, params.row_tiles,
                           params.segment, params.band};
-  const Job<P> job{x, out, weights, schedule, MOE_PROJECTION(up, p), MOE_PROJECTION(gate, p), p};
-  if constexpr (Engine::kTakesManyTiles) {
-    Engine::run(job, int(simd), int(lane));
+  const Job<P> job{x, out, row_scales, schedule, MOE_PROJECTION(up, p), MOE_PROJECTION(gate, p), p};
+  if constexpr (Loop::kIsPersistent) {
+    Loop::run(job, int(simd), int(lane));
   } else {
-    constexpr int kSimds = Engine::kThreads / kSimdSize;
+    constexpr int kSimds = Loop::kThreads / kSimdSize;
     const long position = flat_position(group);
     // The cap keeps the slots' numbers within an int.
     const int sweepers = min(params.row_tiles, 4096);
@@ -33,17 +33,17 @@ template <typename P, typename Engine>
       job.zero_dropped_slots(int(position) * kSimds + int(simd), sweepers * kSimds, int(lane));
     }
     const TilePlace place =
-        schedule.template place<kBM, kBM, Engine::kBN / P::kProjections>(position, p.N);
+        schedule.template place<kBM, Loop::kRowStep, Loop::kBN / P::kProjections>(position, p.N);
     if (place.expert < 0) return;
 
-    for (int row = int(simd * kSimdSize + lane); row < kBM; row += Engine::kThreads) {
-      const int slot = row < place.rows ? schedule.slot(place.first_row + row) : -1;
-      out_rows[row] = slot;
-      x_rows[row] = slot < 0 ? -1 : schedule.slots.x_row(slot);
+    for (int row = int(simd * kSimdSize + lane); row < kBM; row += Loop::kThreads) {
+      const int slot = schedule.slot(place.first_row + min(row, place.rows - 1));
+      slots[row] = slot;
+      x_rows[row] = schedule.slots.x_row(slot);
     }
     threadgroup_barrier(mem_flags::mem_threadgroup);
-    const Tile<P> tile = job.tile(place, x_rows, out_rows);
-    Engine::run(tile, staged, int(simd), int(lane));
+    const Tile<P> tile = job.tile(place, x_rows, slots);
+    Loop::run(tile, staged, int(simd), int(lane));
   }
 }
 

@@ -7,7 +7,8 @@ namespace moe {
 // A threadgroup computes kGevmColumns columns of one row. Four lanes lie across them, and all
 // the other lanes and SIMD groups split K.
 template <typename P>
-[[kernel]] void gevm(MOE_MATMUL_OPERANDS(typename P::X), const device uchar* weights [[buffer(14)]],
+[[kernel]] void gevm(MOE_MATMUL_OPERANDS(typename P::X),
+                     const device uchar* row_scales [[buffer(14)]],
                      device typename P::Out* out [[buffer(15)]],
                      const constant GemvParams& params [[buffer(16)]],
                      uint3 group [[threadgroup_position_in_grid]],
@@ -24,7 +25,7 @@ template <typename P>
   if (place.whole >= p.slots.count) return;
   const int slot = int(place.whole);
   const int expert = slots.expert(slot);
-  const Matrix<F> matrix = P::template matrix<F>(MOE_PROJECTION(up, p), expert, p.K, p.N);
+  const Matrix matrix = P::matrix(MOE_PROJECTION(up, p), expert, p.K, p.N);
   const int thread_index = int(simd * kSimdSize + lane);
   const int threads = params.split_k * kSimdSize;
   const int lane_column = thread_index % kAcross * kPack;
@@ -34,13 +35,11 @@ template <typename P>
   if (expert >= 0 && position < p.N) {
     const device typename P::X* row = P::row_of(x, slots.x_row(slot), p.K);
     for (int k = thread_index / kAcross; k < p.K; k += threads / kAcross) {
-      const WeightRow<F> w_row = matrix.w_row(k);
-      uint words[(kPack * F::kBits + 31) / 32];
-      w_row.template load<kPack>(position, words);
-      const Scale scale = w_row.scale(position);
+      float weights[kPack];
+      matrix.row<F>(k).template dequantize<kPack>(position, weights);
       const float value = float(row[k]);
       MOE_UNROLL
-      for (int i = 0; i < kPack; i++) sums[i] = fma(F::decode(words, i, scale), value, sums[i]);
+      for (int i = 0; i < kPack; i++) sums[i] = fma(weights[i], value, sums[i]);
     }
   }
 

@@ -16,32 +16,10 @@ class EngineKind(enum.Enum):
 
     nax = 4
 
-class Loop(enum.Enum):
-    direct = 0
-
-    vector = 1
-
-    simdgroup = 2
-
-    nax = 3
-
-    mma = 4
-
-    wgmma = 5
-
 class Tile:
-    def __init__(
-        self,
-        loop: Loop = Loop.direct,
-        bm: int = 0,
-        bn: int = 0,
-        bk: int = 0,
-        occupancy: int = 0,
-        producers: int = 0,
-        split_k: int = 0,
-    ) -> None: ...
+    def __init__(self) -> None: ...
     @property
-    def loop(self) -> Loop: ...
+    def loop(self) -> str: ...
     @property
     def bm(self) -> int: ...
     @property
@@ -49,25 +27,60 @@ class Tile:
     @property
     def bk(self) -> int: ...
     @property
-    def occupancy(self) -> int: ...
-    @property
-    def producers(self) -> int: ...
-    @property
     def split_k(self) -> int: ...
+    @property
+    def band(self) -> int: ...
     def __repr__(self) -> str: ...
 
 class Plan:
-    def __init__(self, tile: Tile, counts_first: bool = False, sorts: bool = True) -> None: ...
+    def __init__(
+        self, tile: Tile, counts_first: bool = False, sorts: bool = True, down: Tile | None = None
+    ) -> None: ...
     @property
     def tile(self) -> Tile: ...
+    @property
+    def down(self) -> Tile: ...
     @property
     def counts_first(self) -> bool: ...
     @property
     def sorts(self) -> bool: ...
+    def __repr__(self) -> str: ...
 
 def candidate_tiles(
-    engine: EngineKind, dtype: mlx.core.Dtype, transpose: bool, has_wgmma: bool | None = None
+    engine: EngineKind,
+    dtype: mlx.core.Dtype,
+    transpose: bool,
+    architecture: str | None = None,
+    defaults_only: bool = False,
 ) -> list[Tile]: ...
+def layer_plan(
+    architecture: str,
+    tokens: int,
+    top_k: int,
+    experts: int,
+    hidden: int,
+    intermediate: int,
+    dtype: mlx.core.Dtype,
+) -> Plan: ...
+
+INVARIANT_TOKENS: int = 8
+
+class Mode:
+    @property
+    def name(self) -> str: ...
+    @property
+    def is_quantized(self) -> bool: ...
+    @property
+    def bits(self) -> int: ...
+    @property
+    def group_size(self) -> int: ...
+    @property
+    def widths(self) -> list[int]: ...
+    @property
+    def group_sizes(self) -> list[int]: ...
+
+def modes() -> list[Mode]: ...
+def activation_kinds() -> list[str]: ...
 
 class Engine:
     def __init__(
@@ -83,6 +96,8 @@ class Engine:
 class Kernel:
     @property
     def entry(self) -> str: ...
+    @property
+    def most_threads(self) -> int: ...
     @property
     def name(self) -> str: ...
     @property
@@ -114,6 +129,8 @@ class Buffer:
     def offset(self) -> int: ...
     @property
     def is_output(self) -> bool: ...
+    @property
+    def counted(self) -> int: ...
 
 class Launch:
     @property

@@ -23,21 +23,24 @@ def use_sources(root: Path | None = None) -> None:
         Path(mx.__file__).parent / "include",
     ]
 
+    def found(name: str) -> Path | None:
+        return next((folder / name for folder in roots if (folder / name).is_file()), None)
+
     def flattened(name: str, seen: set[str]) -> str:
         if name in seen:
             return ""
         seen.add(name)
-        path = next((folder / name for folder in roots if (folder / name).is_file()), None)
+        path = found(name)
         if path is None:
             raise FileNotFoundError(f"the shader {name} is in none of {[str(r) for r in roots]}")
         text = _DROPPED.sub("", path.read_text(encoding="utf-8"))
         return _INCLUDE.sub(lambda match: flattened(match[1], seen), text)
 
     @functools.cache
-    def source(file: str, engine_file: str | None, for_cuda: bool) -> str:
+    def source(files: tuple[str, ...], optional_files: tuple[str, ...], for_cuda: bool) -> str:
         seen: set[str] = set()
-        names = ["cuda/prelude.h" if for_cuda else None, engine_file, file]
-        text = "\n".join(flattened(name, seen) for name in names if name)
+        names = [*["cuda/prelude.h"] * for_cuda, *files, *filter(found, optional_files)]
+        text = "\n".join(flattened(name, seen) for name in names)
         # On CUDA an entry point is the body of a function that MLX declares.
         return text.replace("[[kernel]]", "__forceinline__") if for_cuda else text
 

@@ -1,7 +1,8 @@
 """One suite for every engine.
 
 A test that takes `engine` runs once on each. One that takes `tile` as well runs once on each tile
-of each, whatever the chooser would have picked for its sizes.
+that the planner has for each, whatever it would have picked for these sizes. With `--every-tile`,
+or the mark `every_tile`, it also runs on those that only a tuner picks.
 """
 
 import zlib
@@ -14,6 +15,11 @@ from support import targets
 
 def pytest_addoption(parser):
     parser.addoption("--engines", help=f"comma-separated, out of {', '.join(targets.names())}")
+    parser.addoption("--every-tile", action="store_true", help="the tuner's candidates too")
+
+
+def wants_every_tile(node):
+    return node.config.getoption("--every-tile") or bool(node.get_closest_marker("every_tile"))
 
 
 def pytest_generate_tests(metafunc):
@@ -26,7 +32,8 @@ def pytest_generate_tests(metafunc):
     if "tile" not in metafunc.fixturenames:
         metafunc.parametrize("engine", names, indirect=True)
         return
-    pairs = [(name, rung) for name in names for rung in range(targets.most_tiles(name))]
+    every = wants_every_tile(metafunc.definition)
+    pairs = [(name, rung) for name in names for rung in range(targets.most_tiles(name, every))]
     metafunc.parametrize(("engine", "tile"), pairs, indirect=True)
 
 
@@ -39,7 +46,7 @@ def engine(request):
 @pytest.fixture
 def tile(request, engine):
     """Call it with the problem's type and layout, for a block in which that tile is forced."""
-    return targets.Rung(engine, request.param)
+    return targets.Rung(engine, request.param, wants_every_tile(request.node))
 
 
 @pytest.fixture(autouse=True)

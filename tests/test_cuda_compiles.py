@@ -102,7 +102,9 @@ def test_a_broken_shader_is_noticed(compiler):
     ids=str,
 )
 def test_every_tile(check, rng, architecture, dtype):
-    tiles = _ext.candidate_tiles(_ext.EngineKind.cuda, dtype, True, architecture == "sm_90a")
+    tiles = _ext.candidate_tiles(
+        _ext.EngineKind.cuda, dtype, True, architecture[:5].replace("_", "")
+    )
     formats = [AFFINE4, MXFP4, AFFINE8, Format("affine", 3, 32), NVFP4, MXFP8]
     inputs = problems.routed(rng, 4, 2, 2, 1152, dtype)
     for turn, tile in enumerate(tiles):

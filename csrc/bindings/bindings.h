@@ -65,6 +65,7 @@ void bind_engines(nb::module_& module);
 void bind_fp8(nb::module_& module);
 void bind_graph(nb::module_& module);
 void bind_matmuls(nb::module_& module);
+void bind_plans(nb::module_& module);
 void bind_routing(nb::module_& module);
 
 }  // namespace moe

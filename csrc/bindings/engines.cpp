@@ -2,6 +2,7 @@
 #include "csrc/cpu/matmul.h"
 #include "csrc/cpu/parallel.h"
 #include "csrc/launch/cuda_source.h"
+#include "csrc/primitives/strides.h"
 #include "mlx/backend/metal/metal.h"
 
 namespace moe {
@@ -12,6 +13,7 @@ struct BufferRecord {
   size_t nbytes;
   int64_t offset;
   bool is_output;
+  size_t counted;
 };
 
 struct LaunchRecord {
@@ -22,63 +24,24 @@ struct LaunchRecord {
 
 LaunchRecord record_of(const Launch& launch) {
   LaunchRecord record{&launch.kernel, {}, launch.dispatch};
-  const auto add = [&](const mx::array& array, bool is_output) {
-    record.buffers.push_back({reinterpret_cast<uintptr_t>(data_of<char>(&array)), array.nbytes(),
-                              array.offset(), is_output});
+  const auto add = [&](const mx::array& array, bool is_output, size_t counted) {
+    record.buffers.push_back({reinterpret_cast<uintptr_t>(data_of<char>(&array)),
+                              span_of(array) * array.itemsize(), array.offset(), is_output,
+                              counted});
   };
-  for (size_t index = 0; index < launch.operands.size(); index++) add(launch.bound(index), false);
-  for (const mx::array& output : launch.outputs) add(output, true);
+  for (size_t index = 0; index < launch.operands.size(); index++)
+    add(launch.bound(index), false, launch.counted(index));
+  for (const mx::array& output : launch.outputs) add(output, true, output.size());
   return record;
 }
 
 // The callbacks are attributes of the module, so that Python frees them while it still can.
 nb::object callback(const char* name) { return nb::module_::import_("mlx_moe._ext").attr(name); }
 
-void bind_plans(nb::module_& module) {
-  nb::enum_<Loop>(module, "Loop")
-      .value("direct", Loop::direct)
-      .value("vector", Loop::vector)
-      .value("simdgroup", Loop::simdgroup)
-      .value("nax", Loop::nax)
-      .value("mma", Loop::mma)
-      .value("wgmma", Loop::wgmma);
-  nb::class_<Tile>(module, "Tile")
-      .def(nb::init<Loop, int, int, int, int, int, int>(), "loop"_a = Loop::direct, "bm"_a = 0,
-           "bn"_a = 0, "bk"_a = 0, "occupancy"_a = 0, "producers"_a = 0, "split_k"_a = 0)
-      .def_ro("loop", &Tile::loop)
-      .def_ro("bm", &Tile::bm)
-      .def_ro("bn", &Tile::bn)
-      .def_ro("bk", &Tile::bk)
-      .def_ro("occupancy", &Tile::occupancy)
-      .def_ro("producers", &Tile::producers)
-      .def_ro("split_k", &Tile::split_k)
-      .def("__repr__", [](const Tile& tile) {
-        const std::string loop = nb::cast<std::string>(nb::cast(tile.loop).attr("name"));
-        std::string sizes;
-        for (const int size :
-             {tile.bm, tile.bn, tile.bk, tile.occupancy, tile.producers, tile.split_k}) {
-          if (size != 0) sizes += (sizes.empty() ? "-" : "x") + std::to_string(size);
-        }
-        return loop + sizes;
-      });
-  nb::class_<Plan>(module, "Plan")
-      .def(nb::init<Tile, bool, bool>(), "tile"_a, "counts_first"_a = false, "sorts"_a = true)
-      .def_ro("tile", &Plan::tile)
-      .def_ro("counts_first", &Plan::counts_first)
-      .def_ro("sorts", &Plan::sorts);
-  module.def(
-      "candidate_tiles",
-      [](EngineKind engine, mx::Dtype type, bool transpose, std::optional<bool> has_wgmma) {
-        Problem problem = problem_for(engine, type, transpose);
-        problem.has_wgmma = has_wgmma.value_or(problem.has_wgmma);
-        return candidate_tiles(problem);
-      },
-      "engine"_a, "dtype"_a, "transpose"_a, "has_wgmma"_a = nb::none());
-}
-
 void bind_launches(nb::module_& module) {
   nb::class_<Kernel>(module, "Kernel")
       .def_prop_ro("entry", [](const Kernel& kernel) { return kernel.shader.entry; })
+      .def_prop_ro("most_threads", [](const Kernel& kernel) { return kernel.shader.most_threads; })
       .def_ro("name", &Kernel::name)
       .def_rw("passed_check", &Kernel::passed_check)
       .def("prepare", &prepare_for_gpu)
@@ -96,7 +59,8 @@ void bind_launches(nb::module_& module) {
       .def_ro("address", &BufferRecord::address)
       .def_ro("nbytes", &BufferRecord::nbytes)
       .def_ro("offset", &BufferRecord::offset)
-      .def_ro("is_output", &BufferRecord::is_output);
+      .def_ro("is_output", &BufferRecord::is_output)
+      .def_ro("counted", &BufferRecord::counted);
   nb::class_<LaunchRecord>(module, "Launch")
       .def_prop_ro("name", [](const LaunchRecord& r) { return r.kernel->name; })
       .def_prop_ro("entry", [](const LaunchRecord& r) { return "moe::" + r.kernel->shader.entry; })
@@ -114,9 +78,10 @@ void bind_launches(nb::module_& module) {
 
   module.def("set_source_reader", [](nb::callable reader) {
     nb::module_::import_("mlx_moe._ext").attr("_source_reader") = reader;
-    set_source_reader([](const char* file, const char* engine_file, bool for_cuda) {
-      const nb::object engine = engine_file ? nb::cast(engine_file) : nb::none();
-      return nb::cast<std::string>(callback("_source_reader")(file, engine, for_cuda));
+    set_source_reader([](const Shader& shader, bool for_cuda) {
+      const nb::tuple files(nb::cast(shader.files)),
+          optional_files(nb::cast(shader.optional_files));
+      return nb::cast<std::string>(callback("_source_reader")(files, optional_files, for_cuda));
     });
   });
   module.def(

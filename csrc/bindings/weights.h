@@ -73,9 +73,9 @@ struct nanobind::detail::type_caster<moe::GivenWeights> {
       const object wrapper = fields.scales.of(source);
       if (!wrapper || !read(fields.by_group, wrapper, scales) || !scales) return false;
     }
-    if (!fits || !weight || !scales) return false;
+    if (!fits || !weight) return false;
     value.weights.emplace(moe::Weights{.weight = *weight,
-                                       .scales = *scales,
+                                       .scales = scales,
                                        .biases = biases,
                                        .group_size = group_size,
                                        .bits = bits,

@@ -7,6 +7,13 @@ target_compile_features(moe_cpu PUBLIC cxx_std_20)
 target_include_directories(moe_cpu PUBLIC ${CMAKE_CURRENT_SOURCE_DIR}/../..)
 target_link_libraries(moe_cpu PUBLIC Threads::Threads)
 
+# A format's file needs no other mention.
+file(GLOB formats CONFIGURE_DEPENDS RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} formats/*.h)
+list(TRANSFORM formats REPLACE ".+" "#include \"csrc/cpu/\\0\"\n")
+string(JOIN "" includes ${formats})
+file(CONFIGURE OUTPUT generated/all_formats.h CONTENT "${includes}")
+target_include_directories(moe_cpu PRIVATE ${CMAKE_CURRENT_BINARY_DIR}/generated)
+
 # The kernels write a * b + c for a fused multiply-add, and need their scalar loops vectorised.
 set_property(SOURCE baseline.cpp avx2.cpp avx512.cpp
              PROPERTY COMPILE_OPTIONS -ffp-contract=fast -fno-trapping-math)

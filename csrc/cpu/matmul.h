@@ -5,18 +5,18 @@
 #include <string>
 #include <vector>
 
-#include "csrc/format.h"
+#include "csrc/formats.h"
 
 namespace moe::cpu {
 
-// All arrays are dense and row-major, and aligned only to their element.
+// MatrixParams has the strides. Arrays are aligned only to their element.
 struct Matrix {
   Format format;
   const uint8_t* codes;
   const void* scales;
   const void* biases;
   const void* bias;
-  const float* global_scale;  // One per expert, or per column.
+  const float* column_scales;
 };
 
 // MatmulParams gives the formula. Every element of `out` is written.
@@ -30,11 +30,12 @@ struct Matmul {
   // True: [experts, columns, inner]. False: [experts, inner, columns], with no gate or activation.
   bool transpose;
   Activation activation;
-  const void* weights;  // One per slot, unless params.weight_type is none.
-  void* out;            // [slots / slots_per_output, columns]
+  const void* row_scales;  // One per slot, unless their type is none.
+  void* out;               // [slots / slots_per_output, columns]
   Element out_type;
   // Allows x to be rounded to int8, with a scale for each group, wherever that is faster.
   bool int8_activations = false;
+  bool is_invariant = false;  // No row's bits may depend on the other rows.
 };
 
 // The instruction sets that this machine can run, fastest first.

@@ -35,7 +35,7 @@ Kernel& kernel_for(Shader shader, uint32_t absent, const Engine& engine) {
   const std::string key = shader.entry + std::to_string(absent);
   if (const auto found = kernels.find(key); found != kernels.end()) return *found->second;
 
-  std::string source = registry().reader(shader.file, shader.engine_file, for_cuda);
+  std::string source = registry().reader(shader, for_cuda);
   const std::string entry = "moe::" + shader.entry;
   const std::string name = "moe_" + shader.entry.substr(0, shader.entry.find('<')) + "_" +
                            std::to_string(std::hash<std::string>{}(source + key));

@@ -9,16 +9,6 @@
 
 namespace moe {
 
-// Names one specialisation of a shader.
-struct Shader {
-  const char* file;
-  const char* engine_file;  // Null unless the entry point takes an engine.
-  std::string entry;        // The template-id.
-  int most_threads;
-  int occupancy = 0;      // CUDA only: threadgroups that must fit on a multiprocessor, if any.
-  int dynamic_bytes = 0;  // CUDA only: shared memory beyond the shader's own variables.
-};
-
 // A specialisation with its flattened source. It lasts as long as the process.
 struct Kernel {
   Shader shader;
@@ -29,8 +19,8 @@ struct Kernel {
   std::shared_ptr<void> launcher_state;
 };
 
-// Given the files to include and whether they are for CUDA, returns their flattened text.
-using SourceReader = std::function<std::string(const char*, const char*, bool)>;
+// Returns the flattened text of a shader's files, for Metal or else for CUDA.
+using SourceReader = std::function<std::string(const Shader&, bool for_cuda)>;
 
 // Also forgets the kernels made so far, so that later ops see the new sources.
 void set_source_reader(SourceReader reader);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <array>
+#include <cmath>
 #include <cstring>
 #include <vector>
 
@@ -40,6 +41,9 @@ struct Dispatch {
   size_t param_bytes;
   int64_t groups;
   int threads;
+  // The operands that hold a share for each expert, and the most of those shares that are read.
+  uint32_t by_expert = 0;
+  double experts_read = 1;
 };
 
 // Buffers are bound in order: operands, outputs, parameters. The launcher allocates the outputs.
@@ -62,6 +66,14 @@ struct Launch {
       if (has_data(&output)) return output;
     }
     throw std::logic_error("a launch has nothing to write");
+  }
+
+  // The elements of `bound(index)` that should count against a command buffer. MLX commits one once
+  // its arrays pass some 40 Mi elements, and would count a whole stack for one token's experts.
+  size_t counted(size_t index) const {
+    const mx::array& array = bound(index);
+    if (&array != operands[index] || !(dispatch.by_expert >> index & 1)) return array.data_size();
+    return size_t(std::ceil(array.data_size() * dispatch.experts_read));
   }
 };
 

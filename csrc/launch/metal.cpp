@@ -18,6 +18,13 @@ MTL::ComputePipelineState* pipeline_of(const Kernel& kernel) {
   return pipeline;
 }
 
+// The encoder tracks hazards by buffer, and uses an array's size only to decide when to commit.
+mx::array counting_as(const mx::array& array, size_t elements) {
+  mx::array view(array.shape(), array.dtype(), nullptr, {});
+  view.copy_shared_buffer(array, array.strides(), array.flags(), elements);
+  return view;
+}
+
 }  // namespace
 
 void prepare_for_gpu(Kernel& kernel) { pipeline_of(kernel); }
@@ -36,7 +43,10 @@ void launch_on_gpu(const Launch& launch) {
   encoder.set_compute_pipeline_state(pipeline);
   int index = 0;
   for (; index < int(launch.operands.size()); index++) {
-    encoder.set_input_array(launch.bound(index), index);
+    const mx::array& operand = launch.bound(index);
+    const size_t counted = launch.counted(index);
+    encoder.set_input_array(counted < operand.data_size() ? counting_as(operand, counted) : operand,
+                            index);
   }
   for (mx::array& output : launch.outputs) {
     // An empty output has no Metal buffer, so it borrows one like an empty operand.

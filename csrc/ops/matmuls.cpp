@@ -8,14 +8,21 @@
 namespace moe {
 namespace {
 
-bool has_wgmma() {
-  static const bool has = [] {
-    if (!mx::is_available(mx::Device::gpu)) return false;
-    const auto& info = mx::device_info(mx::Device::gpu);
-    const auto major = info.find("compute_capability_major");
-    return major != info.end() && std::get<size_t>(major->second) == 9;
-  }();
-  return has;
+int compute_capability() {
+  if (!mx::is_available(mx::Device::gpu)) return 0;
+  const auto& info = mx::device_info(mx::Device::gpu);
+  const auto major = info.find("compute_capability_major");
+  return major == info.end() ? 0 : int(std::get<size_t>(major->second));
+}
+
+bool has_float32_codes(const Matrix& matrix) { return matrix.format.bits == 32; }
+
+// Whether the last two axes have been swapped. A lazy array shows that only by its operation.
+bool is_column_major(const mx::array& w) {
+  if (w.status() != mx::array::unscheduled) return w.strides(-2) == 1 && w.strides(-1) > 1;
+  if (!w.has_primitive() || w.primitive().name() != std::string_view("Transpose")) return false;
+  const std::vector<int> axes = static_cast<const mx::Transpose&>(w.primitive()).state();
+  return axes[w.ndim() - 2] == int(w.ndim()) - 1;
 }
 
 mx::Shape batch_shape(const mx::array& array) {
@@ -47,23 +54,39 @@ mx::array rounded_to_fp8(Builder& builder, const mx::array& rows) {
 
 }  // namespace
 
-MaybeArray plan_and_sort(Builder& builder, const SlotArrays& slots, Problem problem) {
-  const SlotParams params = slots.params();
-  problem.slots = params.count;
-  problem.segment = params.segment();
-  problem.experts = slots.layout.experts;
-  builder.plan = builder.engine.plan ? *builder.engine.plan : choose_plan(problem);
-  if (builder.plan.tile.loop == Loop::direct || !builder.plan.sorts) return std::nullopt;
-  return sort_for_tiles(builder, slots, builder.plan.tile.bm);
+const Architecture& architecture_for(EngineKind engine) {
+  static const Architecture& cuda = architecture_for_capability(compute_capability());
+  if (engine == EngineKind::cuda) return cuda;
+  return architecture_named(engine == EngineKind::nax         ? "nax"
+                            : engine == EngineKind::simdgroup ? "simdgroup"
+                                                              : "cpu");
 }
 
-Problem problem_for(EngineKind engine, mx::Dtype type, bool transpose) {
-  return {.engine = engine,
-          .slots_per_token = 1,
-          .is_float32 = type == mx::float32,
+Problem problem_for(mx::Dtype x_type, bool has_float32_weights, bool transpose) {
+  return {.has_float32_x = x_type == mx::float32,
+          .has_float32_weights = has_float32_weights,
           .transpose = transpose,
-          .allows_tf32 = type == mx::float32 && mx::env::enable_tf32(),
-          .has_wgmma = engine == EngineKind::cuda && has_wgmma()};
+          .allows_tf32 = x_type == mx::float32 && mx::env::enable_tf32()};
+}
+
+void plan_matmuls(Builder& builder, const SlotArrays& slots, Problem problem) {
+  // No model gives a token more experts. A longer last axis of ids holds several tokens.
+  constexpr int kMostTopK = 32;
+  const SlotParams params = slots.params();
+  const int last_axis =
+      slots.ids && slots.ids->ndim() > 1 ? slots.ids->shape(-1) : params.ids_per_source;
+  problem.slots = problem.first.outputs = params.count;
+  problem.tokens = params.count / (last_axis <= kMostTopK ? last_axis : 1);
+  problem.slots_per_token = params.ids_per_source;
+  problem.segment = params.segment();
+  problem.experts = slots.layout.experts;
+  builder.plan = builder.engine.plan ? *builder.engine.plan
+                                     : plan_for(architecture_for(builder.engine.kind), problem);
+}
+
+MaybeArray table_for(Builder& builder, const SlotArrays& slots, const Tile& tile) {
+  if (!tile.loop || !builder.plan.sorts) return std::nullopt;
+  return sort_for_tiles(builder, slots, tile.bm);
 }
 
 Arrays gather_qmm(Builder& builder, const mx::array& x, const Weights& weights,
@@ -73,11 +96,12 @@ Arrays gather_qmm(Builder& builder, const mx::array& x, const Weights& weights,
   Matrix matrix = checked_matrix({op, "", "w"}, weights, std::nullopt, builder);
   // As in MLX, a lone vector is allowed only where there are no indices.
   check_axes(op, x, lhs_indices || rhs_indices || weights.weight.ndim() > 2 ? 2 : 1, "x");
-  const mx::Dtype type =
-      matrix.biases ? mx::promote_types(x.dtype(), matrix.scales.dtype()) : x.dtype();
+  const mx::array& like = matrix.scales ? *matrix.scales : matrix.codes;
+  const bool promotes = matrix.format.layout != Layout::blocks && is_float(like.dtype());
+  const mx::Dtype type = promotes ? mx::promote_types(x.dtype(), like.dtype()) : x.dtype();
   check_float(op, type, "x");
-  const int K = transpose ? matrix.length : matrix.w_rows;
-  const int columns = transpose ? matrix.w_rows : matrix.length;
+  const int K = transpose ? matrix.length : matrix.rows;
+  const int columns = transpose ? matrix.rows : matrix.length;
   if (x.shape(-1) != K) {
     refuse(op, "x has shape ", x.shape(), ", but w of shape ", weights.weight.shape(),
            " with bits=", matrix.format.bits, " and transpose=", transpose ? "True" : "False",
@@ -116,6 +140,12 @@ Arrays gather_qmm(Builder& builder, const mx::array& x, const Weights& weights,
     return {fixed(mx::zeros(shape, type, s))};
   }
 
+  if (!weights.scales && is_column_major(matrix.codes)) {
+    matrix.codes = mx::swapaxes(matrix.codes, -1, -2, s);
+    std::swap(matrix.rows, matrix.length);
+    matrix.params.expert_rows = matrix.rows;
+    transpose = !transpose;
+  }
   mx::array typed = mx::astype(x, type, s);
   if (builder.engine.runs_shaders() || transpose) pad_to_packs(typed, s);
   pad_to_packs(matrix, s);
@@ -126,13 +156,13 @@ Arrays gather_qmm(Builder& builder, const mx::array& x, const Weights& weights,
       .source_ids =
           needs_sources ? broadcast_ids(lhs_indices, x_batch, shape, builder) : std::nullopt,
       .layout = {matrix.experts, source_axes}};
-  Problem problem = problem_for(builder.engine.kind, type, transpose);
-  problem.weights = int64_t(K) * columns;
-  problem.w_rows = columns;
-  problem.slots_per_token = slots.params().ids_per_source;
-  const auto table = plan_and_sort(builder, slots, problem);
+  Problem problem = problem_for(type, has_float32_codes(matrix), transpose);
+  problem.first = {.weight_rows = columns, .K = K};
+  plan_matmuls(builder, slots, problem);
+  const Tile& tile = builder.plan.tile;
+  const MaybeArray table = table_for(builder, slots, tile);
   mx::array y = multiply(builder, slots, table, matrix, nullptr, std::nullopt,
-                         {.transpose = transpose, .out_type = type});
+                         {.tile = tile, .transpose = transpose, .out_type = type});
   if (y.shape(-1) != columns) y = mx::split(y, mx::Shape{columns}, -1, s)[0];
   // Indices that were made up or broadcast here hold the batch's shape.
   const auto is_as_given = [&](const MaybeArray& ids) { return ids && ids->shape() == shape; };
@@ -179,21 +209,21 @@ Arrays expert_mlp(Builder& builder, const mx::array& x, const mx::array& ids,
     return matrix;
   };
   Matrix up = checked("up.", up_weights, x.shape(-1));
-  Matrix down = checked("down.", down_weights, up.w_rows);
+  Matrix down = checked("down.", down_weights, up.rows);
   std::optional<Matrix> gate;
   if (gate_weights) {
     gate.emplace(checked("gate.", *gate_weights, x.shape(-1)));
-    check_shape(op, gate->codes, {up.experts, up.w_rows, gate->codes.shape(-1)}, "gate.weight");
+    check_shape(op, gate->codes, {up.experts, up.rows, gate->codes.shape(-1)}, "gate.weight");
   }
-  check_shape(op, down.codes, {up.experts, down.w_rows, down.codes.shape(-1)}, "down.weight");
-  if (up.length == 0 || up.w_rows == 0) {
+  check_shape(op, down.codes, {up.experts, down.rows, down.codes.shape(-1)}, "down.weight");
+  if (up.length == 0 || up.rows == 0) {
     refuse(op, "up.weight has shape ", up.codes.shape(), ", but needs inputs and outputs");
   }
   if (builder.engine.kind == EngineKind::stock) return {};
 
-  if (ids.size() == 0 || up.experts == 0 || down.w_rows == 0) {
+  if (ids.size() == 0 || up.experts == 0 || down.rows == 0) {
     if (weights) shape.pop_back();
-    shape.push_back(down.w_rows);
+    shape.push_back(down.rows);
     return {with_fixed_shapes(op, mx::zeros(shape, type, builder.stream),
                               {&x, &ids, &up.codes, &down.codes}, builder.stream)};
   }
@@ -210,23 +240,31 @@ Arrays expert_mlp(Builder& builder, const mx::array& x, const mx::array& ids,
                    .expert_map = narrowed_ids(expert_map, builder),
                    .layout = {up.experts, 1}};
   make_input(*slots.x);
-  Problem problem = problem_for(builder.engine.kind, x.dtype(), true);
-  problem.w_rows = up.w_rows * (gate ? 2 : 1);
-  problem.weights = int64_t(problem.w_rows) * up.length + int64_t(down.w_rows) * down.length;
-  problem.slots_per_token = ids.shape(-1);
-  const auto table = plan_and_sort(builder, slots, problem);
+  const bool has_float32_weights =
+      has_float32_codes(up) || has_float32_codes(down) || (gate && has_float32_codes(*gate));
+  Problem problem = problem_for(x.dtype(), has_float32_weights, true);
+  problem.first = {.weight_rows = up.rows * (gate ? 2 : 1), .K = up.length};
+  problem.down = {int64_t(ids.size()) / (weights ? ids.shape(-1) : 1), down.rows, down.length};
+  plan_matmuls(builder, slots, problem);
+  const Plan& plan = builder.plan;
 
-  slots.x = multiply(
-      builder, slots, table, up, gate ? &*gate : nullptr, std::nullopt,
-      {.activation = activation, .activation_params = activation_params, .out_type = x.dtype()});
+  MaybeArray table = table_for(builder, slots, plan.tile);
+  slots.x = multiply(builder, slots, table, up, gate ? &*gate : nullptr, std::nullopt,
+                     {.tile = plan.tile,
+                      .activation = activation,
+                      .activation_params = activation_params,
+                      .out_type = x.dtype()});
   make_input(*slots.x);
-  if (builder.plan.tile.loop == Loop::direct || !weights) {
-    return {multiply(builder, slots, table, down, nullptr, weights, {.out_type = type})};
+  if (plan.down.bm != plan.tile.bm) table = table_for(builder, slots, plan.down);
+  if (!plan.down.loop || !weights) {
+    return {multiply(builder, slots, table, down, nullptr, weights,
+                     {.tile = plan.down, .out_type = type})};
   }
   // A row can pass float16's range although the weighted sum does not.
   const bool is_bfloat = x.dtype() == mx::bfloat16 && type == mx::bfloat16;
-  const mx::array rows = multiply(builder, slots, table, down, nullptr, std::nullopt,
-                                  {.out_type = is_bfloat ? mx::bfloat16 : mx::float32});
+  const mx::array rows =
+      multiply(builder, slots, table, down, nullptr, std::nullopt,
+               {.tile = plan.down, .out_type = is_bfloat ? mx::bfloat16 : mx::float32});
   return {sum_slots(builder, rows, slots, *weights, type)};
 }
 

@@ -2,8 +2,8 @@
 // validates, and returns no arrays.
 #pragma once
 
-#include "csrc/choose/choose.h"
 #include "csrc/ops/weights.h"
+#include "csrc/plan/plan.h"
 #include "portable/route_params.h"
 
 namespace moe {
@@ -62,10 +62,16 @@ Arrays unpermute(Builder& builder, const mx::array& rows, const mx::array& row_t
 Arrays unpermute_gradient(Builder& builder, const mx::array& rows, const mx::array& row_to_slot,
                           const mx::array& weights, const mx::array& cotangent);
 
-// What the chooser needs to know about this machine, with sizes left at zero.
-Problem problem_for(EngineKind engine, mx::Dtype type, bool transpose);
+// The architecture that plans for an engine on this machine.
+const Architecture& architecture_for(EngineKind engine);
 
-// Sets the builder's plan, and sorts the slots if the plan says so.
-MaybeArray plan_and_sort(Builder& builder, const SlotArrays& slots, Problem problem);
+// A problem with its types filled in, and its sizes left at zero.
+Problem problem_for(mx::Dtype x_type, bool has_float32_weights, bool transpose);
+
+// Fills in the problem's slots, and sets the builder's plan.
+void plan_matmuls(Builder& builder, const SlotArrays& slots, Problem problem);
+
+// Sorts the slots, if the plan says so and the tile needs it.
+MaybeArray table_for(Builder& builder, const SlotArrays& slots, const Tile& tile);
 
 }  // namespace moe

@@ -14,10 +14,13 @@ mx::array for_each_row(const mx::array& scales, int size, int w_rows, mx::Stream
 
 // With one block along K, the loop multiplies the codes' exact values, and the epilogue scales.
 void move_scales_to_epilogue(Matrix& b, mx::Stream s) {
-  const mx::array by_block = mx::reshape(b.scales, {b.experts, -1}, s);
-  b.global_scale = for_each_row(by_block, b.params.rows_per_scale, b.w_rows, s);
+  const mx::array by_block = mx::reshape(*b.scales, {b.experts, -1}, s);
+  b.column_scales = for_each_row(by_block, b.params.rows_per_scale, b.rows, s);
   b.scales = mx::array({1.0f});
-  b.params = {.rows_per_scale = 1, .has_global_scale = kScalePerColumn};
+  b.params = {.expert_rows = b.rows,
+              .row_step = 1,
+              .rows_per_scale = 1,
+              .column_scale = ColumnScale::per_column};
 }
 
 }  // namespace
@@ -47,8 +50,11 @@ Arrays scaled_mm(Builder& builder, const mx::array& a, const MaybeArray& a_scale
     refuse(op, "b has shape ", b.shape(), ", but a of shape ", a.shape(),
            indices ? " with indices needs (E, N, " : " without indices needs (N, ", K, ")");
   }
-  const Weights weights{
-      .weight = b, .scales = b_scales, .mode = "fp8", .block = b_block, .preshuffled = preshuffled};
+  const Weights weights{.weight = b,
+                        .scales = &b_scales,
+                        .mode = "fp8",
+                        .block = b_block,
+                        .preshuffled = preshuffled};
   Matrix matrix = checked_matrix({op, "", "b", "b_"}, weights, K, builder);
   if (indices) {
     check_ids(op, *indices, "indices");
@@ -57,7 +63,7 @@ Arrays scaled_mm(Builder& builder, const mx::array& a, const MaybeArray& a_scale
   check_float(op, type, "dtype");
   if (builder.engine.kind == EngineKind::stock) return {};
   if (a.size() == 0 || b.size() == 0) {
-    return {with_fixed_shapes(op, mx::zeros({rows, matrix.w_rows}, type, s), {&a, &b}, s)};
+    return {with_fixed_shapes(op, mx::zeros({rows, matrix.rows}, type, s), {&a, &b}, s)};
   }
 
   const bool scales_rows_last = a_scales && a_block.columns >= K;
@@ -74,7 +80,7 @@ Arrays scaled_mm(Builder& builder, const mx::array& a, const MaybeArray& a_scale
   pad_to_packs(x, s);
   pad_to_packs(matrix, s);
 
-  // A row's scale is its routing weight, as if it were a token with one slot.
+  // Row scales come one to a slot, so each row becomes a token with one slot.
   MaybeArray ids = indices, row_scales;
   if (scales_rows_last) {
     mx::array by_row = for_each_row(mx::flatten(*a_scales, s), a_block.rows, rows, s);
@@ -86,11 +92,12 @@ Arrays scaled_mm(Builder& builder, const mx::array& a, const MaybeArray& a_scale
   const SlotArrays slots{.x = std::move(x),
                          .ids = ids ? MaybeArray(readable_ids(*ids, builder)) : std::nullopt,
                          .layout = {matrix.experts, 1}};
-  Problem problem = problem_for(builder.engine.kind, slots.x->dtype(), true);
-  problem.weights = int64_t(matrix.w_rows) * K;
-  problem.w_rows = matrix.w_rows;
-  const auto table = plan_and_sort(builder, slots, problem);
-  return {multiply(builder, slots, table, matrix, nullptr, row_scales, {.out_type = type})};
+  Problem problem = problem_for(slots.x->dtype(), false, true);
+  problem.first = {.weight_rows = matrix.rows, .K = K};
+  plan_matmuls(builder, slots, problem);
+  const Tile& tile = builder.plan.tile;
+  return {multiply(builder, slots, table_for(builder, slots, tile), matrix, nullptr, row_scales,
+                   {.tile = tile, .out_type = type})};
 }
 
 }  // namespace moe

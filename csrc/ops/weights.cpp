@@ -8,53 +8,67 @@ namespace {
 
 constexpr int kPack = 16;
 
-struct Mode {
-  std::string_view name;
-  Format format;  // Affine's is only a default.
-};
+// "1, 2 or 3"
+template <typename Items, typename Text>
+std::string listed(const Items& items, Text text_of) {
+  std::vector<std::string> texts;
+  for (const auto& item : items) {
+    if (std::string text = text_of(item); !text.empty()) texts.push_back(std::move(text));
+  }
+  std::string list;
+  for (size_t i = 0; i < texts.size(); i++) {
+    list += (i == 0 ? "" : i + 1 == texts.size() ? " or " : ", ") + texts[i];
+  }
+  return list;
+}
 
-constexpr Mode kModes[] = {{"affine", {Code::integer, 4, 64, Element::none}},
-                           {"mxfp4", {Code::e2m1, 4, 32, Element::e8m0}},
-                           {"mxfp8", {Code::e4m3, 8, 32, Element::e8m0}},
-                           {"nvfp4", {Code::e2m1, 4, 16, Element::e4m3}}};
-
-Format checked_format(const WeightNames& names, const Weights& w, std::optional<int> length) {
+const Mode& checked_mode(const WeightNames& names, const Weights& w) {
   const auto& [op, prefix, weight, scales_prefix] = names;
-  const Mode* mode = std::find_if(std::begin(kModes), std::end(kModes),
-                                  [&](const Mode& known) { return w.mode == known.name; });
-  if (mode == std::end(kModes)) {
-    refuse(op, prefix, "mode is '", w.mode,
-           "', but needs 'affine', 'mxfp4', 'mxfp8', 'nvfp4' or 'fp8'");
-  }
-  Format format = mode->format;
-  if (format.code != Code::integer) {
-    if (w.bits.value_or(format.bits) != format.bits) {
-      refuse(op, prefix, "bits is ", *w.bits, ", but ", w.mode, " needs ", format.bits);
+  std::string_view name = w.mode;
+  if (!w.scales) {
+    if (!is_float(w.weight.dtype())) {
+      refuse(op, prefix, "scales is None, but ", prefix, weight, " has type ", w.weight.dtype(),
+             ", and only float16, bfloat16 and float32 need no scales");
     }
-    if (w.group_size.value_or(format.group) != format.group) {
-      refuse(op, prefix, "group_size is ", *w.group_size, ", but ", w.mode, " needs ",
-             format.group);
-    }
-    return format;
+    name = w.weight.dtype() == mx::float32   ? "float32"
+           : w.weight.dtype() == mx::float16 ? "float16"
+                                             : "bfloat16";
   }
+  const auto is_plain = [](const Mode& mode) { return mode.format.layout == Layout::plain; };
+  for (const Mode& mode : kModes) {
+    if (mode.name == name && is_plain(mode) == !w.scales) return mode;
+  }
+  refuse(op, prefix, "mode is '", w.mode, "', but needs ", listed(kModes, [&](const Mode& mode) {
+           return is_plain(mode) ? "" : "'" + std::string(mode.name) + "'";
+         }));
+}
 
-  const auto is_width = [](int64_t bits) { return bits >= 1 && bits <= 8 && bits != 7; };
-  const auto is_group = [](int64_t size) { return size == 32 || size == 64 || size == 128; };
-  if (w.bits && !is_width(*w.bits)) {
-    refuse(op, prefix, "bits is ", *w.bits, ", but needs 1, 2, 3, 4, 5, 6 or 8");
-  }
-  if (w.group_size && !is_group(*w.group_size)) {
-    refuse(op, prefix, "group_size is ", *w.group_size, ", but needs 32, 64 or 128");
-  }
-  // Shapes that imply no format keep the default, and fail the checks of shape.
-  if (length && *length > 0 && w.scales.shape(-1) > 0) {
-    const int64_t bits = int64_t(w.weight.shape(-1)) * 32 / *length;
-    const int group = *length / w.scales.shape(-1);
-    if (is_width(bits)) format.bits = int(bits);
-    if (is_group(group)) format.group = group;
-  }
-  format.bits = int(w.bits.value_or(format.bits));
-  format.group = int(w.group_size.value_or(format.group));
+// A size that is not given is the one that the shapes imply, if the mode allows that one. Otherwise
+// it keeps the default, and fails the checks of shape.
+template <size_t Count>
+int checked_size(const WeightNames& names, const Mode& mode, const char* name,
+                 std::optional<int64_t> given, int64_t implied, int own,
+                 const int (&others)[Count]) {
+  const auto is_allowed = [&](int64_t size) {
+    return size == own || (size != 0 && std::count(others, others + Count, size));
+  };
+  if (!given) return is_allowed(implied) ? int(implied) : own;
+  if (is_allowed(*given)) return int(*given);
+  if (others[0] == 0)
+    refuse(names.op, names.prefix, name, " is ", *given, ", but ", mode.name, " needs ", own);
+  refuse(names.op, names.prefix, name, " is ", *given, ", but needs ",
+         listed(others, [](int size) { return size == 0 ? "" : std::to_string(size); }));
+}
+
+Format checked_format(const WeightNames& names, const Mode& mode, const Weights& w,
+                      std::optional<int> length) {
+  const bool implies = length && *length > 0 && w.scales->shape(-1) > 0;
+  const int64_t bits = implies ? int64_t(w.weight.shape(-1)) * 32 / *length : 0;
+  const int group = implies ? *length / w.scales->shape(-1) : 0;
+  Format format = mode.format;
+  format.bits = checked_size(names, mode, "bits", w.bits, bits, format.bits, mode.widths);
+  format.group =
+      checked_size(names, mode, "group_size", w.group_size, group, format.group, mode.groups);
   return format;
 }
 
@@ -62,40 +76,37 @@ void check_scales(const WeightNames& names, Matrix& matrix, const Weights& w, mx
   const auto& [op, prefix, weight, scales_prefix] = names;
   mx::Shape shape = w.weight.shape();
   shape.back() = matrix.length / matrix.format.group;
-  if (w.scales.shape() != shape) {
-    refuse(op, prefix, "scales has shape ", w.scales.shape(), ", but ", prefix, weight,
+  if (w.scales->shape() != shape) {
+    refuse(op, prefix, "scales has shape ", w.scales->shape(), ", but ", prefix, weight,
            " of shape ", w.weight.shape(), " with bits=", matrix.format.bits,
            " and group_size=", matrix.format.group, " needs ", shape);
   }
-  const int64_t per_expert = int64_t(matrix.w_rows) * shape.back();
+  const int64_t per_expert = int64_t(matrix.rows) * shape.back();
   matrix.params = {.expert_stride = checked_range(op, per_expert, 0, INT_MAX,
                                                   "an expert's count of ", prefix, "scales"),
                    .row_stride = shape.back(),
                    .group_stride = 1,
                    .rows_per_scale = 1};
 
-  if (matrix.format.code != Code::integer) {
-    if (w.scales.dtype() != mx::uint8) {
-      refuse(op, prefix, "scales has type ", w.scales.dtype(), ", but ", w.mode, " needs uint8");
-    }
-    if (w.biases) refuse(op, prefix, "biases is given, but ", w.mode, " needs None");
-    return;
+  if (matrix.format.scale != Element::none) {
+    if (w.scales->dtype() == mx::uint8) return;
+    refuse(op, prefix, "scales has type ", w.scales->dtype(), ", but ", w.mode, " needs uint8");
   }
-  if (!w.biases) refuse(op, prefix, "biases is None, but affine needs one for each scale");
-  check_shape(op, *w.biases, shape, prefix, "biases");
-  const mx::Dtype type = mx::promote_types(w.scales.dtype(), w.biases->dtype());
+  if (w.biases) check_shape(op, *w.biases, shape, prefix, "biases");
+  const mx::Dtype type =
+      mx::promote_types(w.scales->dtype(), (w.biases ? w.biases : w.scales)->dtype());
   check_float(op, type, prefix, "scales");
-  if (w.scales.dtype() != type) matrix.scales = mx::astype(w.scales, type, stream);
-  if (w.biases->dtype() != type) matrix.biases = mx::astype(*w.biases, type, stream);
+  if (w.scales->dtype() != type) matrix.scales = mx::astype(*w.scales, type, stream);
+  if (w.biases && w.biases->dtype() != type) matrix.biases = mx::astype(*w.biases, type, stream);
   matrix.format.scale = element_of(type);
 }
 
 // MLX's own formats: the format, and the count of codes in a weight row.
-std::pair<Format, int64_t> checked_packed(const WeightNames& names, const Weights& w,
-                                          std::optional<int> length) {
+std::pair<Format, int64_t> checked_groups(const WeightNames& names, const Mode& mode,
+                                          const Weights& w, std::optional<int> length) {
   const auto& [op, prefix, weight, scales_prefix] = names;
-  check_axes(op, w.scales, 2, prefix, "scales");
-  const Format format = checked_format(names, w, length);
+  check_axes(op, *w.scales, 2, prefix, "scales");
+  const Format format = checked_format(names, mode, w, length);
   if (w.block || w.preshuffled) {
     refuse(op, prefix, w.block ? "block is given" : "scales are preshuffled",
            ", which needs mode 'fp8', not '", w.mode, "'");
@@ -112,7 +123,8 @@ std::pair<Format, int64_t> checked_packed(const WeightNames& names, const Weight
   return {format, row_bits / format.bits};
 }
 
-std::pair<Format, int64_t> checked_fp8(const WeightNames& names, const Weights& w) {
+std::pair<Format, int64_t> checked_blocks(const WeightNames& names, const Mode& mode,
+                                          const Weights& w) {
   const auto& [op, prefix, weight, scales_prefix] = names;
   if (!w.block)
     refuse(op, prefix, "block is None, but fp8 needs one, which ExpertWeights and scaled_mm take");
@@ -124,15 +136,27 @@ std::pair<Format, int64_t> checked_fp8(const WeightNames& names, const Weights& 
            ", but its second size needs to be a multiple of ", kPack, ", or to cover all ", length,
            " inputs");
   }
-  check_block_scales(op, w.scales, w.weight, block, w.preshuffled, scales_prefix, "scales");
-  if (w.biases) refuse(op, prefix, "biases is given, but fp8 needs None");
+  check_block_scales(op, *w.scales, w.weight, block, w.preshuffled, scales_prefix, "scales");
+
   if (w.bits.value_or(8) != 8) refuse(op, prefix, "bits is ", *w.bits, ", but fp8 needs 8");
   if (w.group_size && *w.group_size != w.block->second) {
     refuse(op, prefix, "group_size is ", *w.group_size, ", but the block needs ", w.block->second);
   }
   // One block along the weight row has no stride, so any group will do.
-  const int group = block.columns < length ? block.columns & -block.columns : 128;
-  return {{Code::e4m3, 8, group, Element::float32}, length};
+  Format format = mode.format;
+  if (block.columns < length) format.group = block.columns & -block.columns;
+  return {format, length};
+}
+
+std::pair<Format, int64_t> checked_plain(const WeightNames& names, const Mode& mode,
+                                         const Weights& w) {
+  const char* extra = w.bits                     ? "bits"
+                      : w.group_size             ? "group_size"
+                      : w.block                  ? "block"
+                      : w.mode != kModes[0].name ? "mode"
+                                                 : nullptr;
+  if (extra) refuse(names.op, names.prefix, extra, " is given, but scales is None");
+  return {mode.format, w.weight.shape(-1)};
 }
 
 void locate_block_scales(const WeightNames& names, Matrix& matrix, const Weights& w,
@@ -141,17 +165,17 @@ void locate_block_scales(const WeightNames& names, Matrix& matrix, const Weights
   const bool has_groups = block.columns < matrix.length;
   if (has_groups && block.columns != matrix.format.group) {
     matrix.scales =
-        mx::repeat(w.scales, block.columns / matrix.format.group, w.preshuffled ? -2 : -1, stream);
+        mx::repeat(*w.scales, block.columns / matrix.format.group, w.preshuffled ? -2 : -1, stream);
   }
-  const int width = matrix.scales.shape(-1);
-  matrix.params = {
-      .expert_stride = checked_range(names.op, int64_t(matrix.scales.shape(-2)) * width, 0, INT_MAX,
-                                     "an expert's count of ", names.scales_prefix, "scales"),
-      .row_stride = w.preshuffled ? 1 : width,
-      .group_stride = !has_groups     ? 0
-                      : w.preshuffled ? width
-                                      : 1,
-      .rows_per_scale = block.rows};
+  const int width = matrix.scales->shape(-1);
+  matrix.params = {.expert_stride = checked_range(
+                       names.op, int64_t(matrix.scales->shape(-2)) * width, 0, INT_MAX,
+                       "an expert's count of ", names.scales_prefix, "scales"),
+                   .row_stride = w.preshuffled ? 1 : width,
+                   .group_stride = !has_groups     ? 0
+                                   : w.preshuffled ? width
+                                                   : 1,
+                   .rows_per_scale = block.rows};
 }
 
 }  // namespace
@@ -160,8 +184,15 @@ Matrix checked_matrix(const WeightNames& names, const Weights& w, std::optional<
                       const Builder& builder) {
   const auto& [op, prefix, weight, scales_prefix] = names;
   check_axes(op, w.weight, 2, prefix, weight);
-  const bool is_fp8 = w.mode == "fp8";
-  const auto [format, codes] = is_fp8 ? checked_fp8(names, w) : checked_packed(names, w, length);
+  const Mode& mode = checked_mode(names, w);
+  const Layout layout = mode.format.layout;
+  const auto [format, codes] = layout == Layout::groups   ? checked_groups(names, mode, w, length)
+                               : layout == Layout::blocks ? checked_blocks(names, mode, w)
+                                                          : checked_plain(names, mode, w);
+  if (w.biases && !format.has_biases)
+    refuse(op, prefix, "biases is given, but ", mode.name, " needs None");
+  if (!w.biases && format.has_biases)
+    refuse(op, prefix, "biases is None, but ", mode.name, " needs one for each scale");
 
   const mx::Shape batch(w.weight.shape().begin(), w.weight.shape().end() - 2);
   int64_t experts = 1;
@@ -170,17 +201,22 @@ Matrix checked_matrix(const WeightNames& names, const Weights& w, std::optional<
     return array ? MaybeArray(*array) : std::nullopt;
   };
   Matrix matrix{.codes = w.weight,
-                .scales = w.scales,
+                .scales = owned(w.scales),
                 .biases = owned(w.biases),
                 .bias = owned(w.bias),
-                .global_scale = owned(w.global_scale),
+                .column_scales = owned(w.global_scale),
                 .format = format,
+                .params = {.rows_per_scale = 1},
+                .is_preshuffled = w.preshuffled,
                 .experts = checked_range(op, experts, 0, kMostExperts, "the count of experts in ",
                                          prefix, weight),
-                .w_rows = checked_range(op, w.weight.shape(-2), 0, kMostWidth, "the height of ",
-                                        prefix, weight),
+                .rows = checked_range(op, w.weight.shape(-2), 0, kMostWidth, "the height of ",
+                                      prefix, weight),
                 .length = checked_range(op, codes, 0, kMostWidth, "the width of ", prefix, weight)};
-  (is_fp8 ? locate_block_scales : check_scales)(names, matrix, w, builder.stream);
+  if (layout == Layout::groups) check_scales(names, matrix, w, builder.stream);
+  if (layout == Layout::blocks) locate_block_scales(names, matrix, w, builder.stream);
+  matrix.params.expert_rows = matrix.params.bias_expert_stride = matrix.rows;
+  matrix.params.row_step = matrix.params.bias_stride = 1;
 
   if (w.bias) {
     check_float(op, w.bias->dtype(), prefix, "bias");
@@ -189,15 +225,15 @@ Matrix checked_matrix(const WeightNames& names, const Weights& w, std::optional<
     matrix.params.bias_type = element_of(w.bias->dtype());
   }
   if (w.global_scale) {
-    if (w.mode != "nvfp4")
-      refuse(op, prefix, "global_scale needs mode 'nvfp4', not '", w.mode, "'");
+    if (!mode.takes_global_scale)
+      refuse(op, prefix, "global_scale needs mode 'nvfp4', not '", mode.name, "'");
     if (w.global_scale->dtype() != mx::float32) {
       refuse(op, prefix, "global_scale has type ", w.global_scale->dtype(), ", but needs float32");
     }
     if (experts != 1 || w.global_scale->size() != 1) {
       check_shape(op, *w.global_scale, batch, prefix, "global_scale");
     }
-    matrix.params.has_global_scale = kScalePerExpert;
+    matrix.params.column_scale = ColumnScale::per_expert;
   }
   return matrix;
 }

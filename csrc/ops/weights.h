@@ -5,10 +5,10 @@
 
 namespace moe {
 
-// Quantized weights as the caller gave them, borrowed for the call. An absent array is null.
+// Weights as the caller gave them, borrowed for the call. An absent array is null.
 struct Weights {
   const mx::array& weight;
-  const mx::array& scales;
+  const mx::array* scales;  // Null if the weights are not quantized.
   const mx::array* biases;
   std::optional<int64_t> group_size;
   std::optional<int64_t> bits;
@@ -33,7 +33,7 @@ Matrix checked_matrix(const WeightNames& names, const Weights& weights, std::opt
                       const Builder& builder);
 
 // The kernels take weight rows in packs of 16 codes. These pad the last axis with zeros where it
-// ends inside a pack, which among weights only FP8's can.
+// ends inside a pack, which among weights only plain ones and FP8's can.
 void pad_to_packs(mx::array& array, mx::Stream stream);
 void pad_to_packs(Matrix& matrix, mx::Stream stream);
 

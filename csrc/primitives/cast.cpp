@@ -57,7 +57,7 @@ struct Cast {
         method() == Method::any
             ? template_id("cast_any", x, gated, run())
             : template_id(method() == Method::flat ? "cast_flat" : "cast_tall", x, gated);
-    Shader shader{"metal/cast.metal", nullptr, entry, kCastThreads};
+    Shader shader{{"metal/cast.metal"}, entry, kCastThreads};
     // Left alone, NVIDIA's compiler keeps the tile widened, and too few threadgroups overlap.
     if (method() == Method::tall && !gated && in[kX]->itemsize() < 4) shader.occupancy = 3;
     return shader;
@@ -132,7 +132,8 @@ struct CastBack {
   }
 
   Shader shader(const Operands&, const Engine&) const {
-    return {"metal/cast_back.metal", nullptr, template_id("cast_back", shader_type(type), run()),
+    return {{"metal/cast_back.metal"},
+            template_id("cast_back", shader_type(type), run()),
             kCastThreads};
   }
 

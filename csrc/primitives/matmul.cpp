@@ -1,37 +1,105 @@
 #include "csrc/primitives/matmul.h"
 
-#include "csrc/choose/choose.h"
 #include "csrc/cpu/matmul.h"
+#include "csrc/plan/plan.h"
+#include "csrc/primitives/strides.h"
 #include "portable/tiles.h"
 
 namespace moe {
 namespace {
 
-// The order of MOE_MATMUL_OPERANDS. A tiled kernel's table, and the weights, come next.
+// The order of MOE_MATMUL_OPERANDS. A GEMM's table, and the row scales, come next.
 enum Operand { kX, kIds, kSourceIds, kExpertMap, kUp, kGate = kUp + 5, kTable = kGate + 5 };
-enum MatrixOperand { kCodes, kScales, kBiases, kBias, kGlobalScale };
+enum MatrixOperand { kCodes, kScales, kBiases, kBias, kColumnScales };
+
+std::string name_of(Codes codes) {
+  std::string name;
+  for (uint64_t letters = uint64_t(codes); letters != 0; letters >>= 8) name += char(letters);
+  return name;
+}
+
+std::string shader_file(const Format& format) {
+  return "formats/" + (format.layout == Layout::plain ? "plain" : name_of(format.codes)) + ".h";
+}
 
 std::string shader_format(const Format& format) {
-  constexpr const char* kCodeNames[] = {"integer", "e2m1", "e4m3"};
-  return template_id("moe::Format", std::string("moe::Code::") + kCodeNames[int(format.code)],
-                     format.bits, format.group, shader_type(format.scale));
+  const std::string name = name_of(format.codes);
+  const std::string codes = format.layout == Layout::plain
+                                ? template_id("moe::codes::plain", name)
+                                : template_id("moe::codes::" + name, format.bits);
+  return template_id("moe::Format", codes, format.group, shader_type(format.scale),
+                     format.layout == Layout::blocks);
 }
+
+bool is_view(const mx::array* array) { return array && !array->flags().row_contiguous; }
+
+// What a node knows of one matrix before its arrays are evaluated.
+struct Stack {
+  Format format;
+  bool is_preshuffled;
+  bool codes_in_vectors;
+  bool scales_in_vectors;
+
+  // A bit for each of the matrix's operands that is a view which the kernels can read.
+  uint32_t strided(const mx::array* const* in) const {
+    const auto strides = [](const mx::array* array, bool in_vectors) {
+      const bool is_aligned = !in_vectors || array->offset() % int(Alignment::vector) == 0;
+      return is_aligned ? stack_strides(*array) : std::nullopt;
+    };
+    uint32_t bits = 0;
+    if (is_view(in[kCodes]) && strides(in[kCodes], codes_in_vectors)) bits |= 1 << kCodes;
+    if (is_view(in[kScales]) && !is_preshuffled) {
+      // Scales and biases share their offsets.
+      const auto own = strides(in[kScales], scales_in_vectors);
+      if (own && (!in[kBiases] || own == strides(in[kBiases], scales_in_vectors))) {
+        bits |= 1 << kScales | 1 << kBiases;
+      }
+    }
+    if (is_view(in[kBias]) && in[kBias]->ndim() == 2 &&
+        std::min(in[kBias]->strides(0), in[kBias]->strides(1)) >= 0 &&
+        span_of(*in[kBias]) <= INT_MAX) {
+      bits |= 1 << kBias;
+    }
+    return bits;
+  }
+
+  // By now, whatever is still a view is one of those.
+  static void follow_strides(const mx::array* const* in, MatrixParams& p) {
+    if (is_view(in[kCodes])) {
+      const StackStrides codes = *stack_strides(*in[kCodes]);
+      p.expert_rows = codes.matrix / in[kCodes]->shape(-1);
+      p.row_step = codes.row / in[kCodes]->shape(-1);
+    }
+    if (is_view(in[kScales])) {
+      const StackStrides scales = *stack_strides(*in[kScales]);
+      p.expert_stride = scales.matrix;
+      p.row_stride = scales.row;
+    }
+    if (is_view(in[kBias])) {
+      p.bias_expert_stride = int(in[kBias]->strides(0));
+      p.bias_stride = int(in[kBias]->strides(1));
+    }
+  }
+
+  bool operator==(const Stack&) const = default;
+};
 
 struct Matmul {
   static constexpr const char* kName = "MoeMatmul";
 
   SlotLayout layout;
   Tile tile;
-  Format up_format;
-  std::optional<Format> gate_format;
+  bool is_invariant;
+  Stack up;
+  std::optional<Stack> gate;
   bool transpose;
   Activation activation;
   Element out_type;
-  MatmulParams fixed;  // All but what depends on the batch.
+  MatmulParams fixed;  // All but what depends on the batch, or on strides.
 
-  const mx::array* weights(const Operands& in) const { return in.back(); }
+  const mx::array* row_scales(const Operands& in) const { return in.back(); }
 
-  int projections() const { return gate_format ? 2 : 1; }
+  int projections() const { return gate ? 2 : 1; }
 
   mx::Shape slot_shape(const Operands& in) const {
     const mx::Shape& x = in[kX]->shape();
@@ -41,7 +109,7 @@ struct Matmul {
   std::vector<mx::Shape> shapes(const Operands& in) const {
     mx::Shape shape = slot_shape(in);
     if (layout.source_axes == 2) shape.push_back(in[kX]->shape(-2));
-    if (weights(in)) shape.pop_back();
+    if (row_scales(in)) shape.pop_back();
     shape.push_back(fixed.N);
     return {shape};
   }
@@ -53,88 +121,68 @@ struct Matmul {
     };
     const int width = in[kX]->shape(-1);
     return layout.fits(in[kX], in[kIds], in[kSourceIds]) &&
-           (width == fixed.K || width == (fixed.K + 15) / 16 * 16) && holds(kUp, up_format) &&
-           (!gate_format || holds(kGate, *gate_format)) &&
-           (!weights(in) || weights(in)->shape() == slot_shape(in));
+           (width == fixed.K || width == (fixed.K + 15) / 16 * 16) && holds(kUp, up.format) &&
+           (!gate || holds(kGate, gate->format)) &&
+           (!row_scales(in) || row_scales(in)->shape() == slot_shape(in));
+  }
+
+  uint32_t strided(const Operands& in) const {
+    return up.strided(&in[kUp]) << kUp | (gate ? gate->strided(&in[kGate]) << kGate : 0);
   }
 
   MatmulParams params(const Operands& in) const {
     MatmulParams p = fixed;
     p.slots = layout.params(in[kX], in[kIds], in[kSourceIds], in[kExpertMap]);
-    p.slots_per_output = weights(in) ? weights(in)->shape(-1) : 1;
-    p.weight_type = element_of(weights(in));
+    p.slots_per_output = row_scales(in) ? row_scales(in)->shape(-1) : 1;
+    p.row_scale_type = element_of(row_scales(in));
+    Stack::follow_strides(&in[kUp], p.up);
+    Stack::follow_strides(&in[kGate], p.gate);
     return p;
   }
 
   Shader shader(const Operands& in, const Engine&) const {
-    constexpr const char* kActivationNames[] = {"identity", "swiglu", "swiglu_oai", "swiglu_capped",
-                                                "geglu",    "situ",   "relu2"};
+    const Format& gate_format = (gate ? *gate : up).format;
     const std::string x = shader_type(in[kX]->dtype());
-    const std::string matmul = template_id(
-        "moe::Matmul", x, shader_type(out_type), shader_format(up_format),
-        shader_format(gate_format.value_or(up_format)), gate_format.has_value(),
-        std::string("moe::Activation::") + kActivationNames[int(activation)], transpose);
-    const auto gemm = [&](const char* file, const std::string& engine, int threads) {
-      return Shader{"metal/gemm.metal", file, template_id("gemm", matmul, engine), threads};
-    };
-    const auto staged = [&](const char* file, const char* engine) {
-      // A step holds as many bytes of float32 as it would of a 16-bit type.
-      const int depth = std::max(32, tile.bk * 2 / int(in[kX]->itemsize()));
-      return gemm(file, template_id(engine, x, tile.bm, tile.bn, depth), threads());
-    };
-
-    switch (tile.loop) {
-      case Loop::direct:
-        return {transpose ? "metal/gemv.metal" : "metal/gevm.metal", nullptr,
-                template_id(transpose ? "gemv" : "gevm", matmul), kMostGemvSimds * 32};
-      case Loop::vector:
-        return gemm("metal/engines/vector.h", template_id("moe::VectorEngine", tile.bm, tile.bn),
-                    threads());
-      case Loop::simdgroup:
-        return staged("metal/engines/simdgroup.h", "moe::SimdgroupEngine");
-      case Loop::nax:
-        return staged("metal/engines/nax.h", "moe::NaxEngine");
-      case Loop::mma:
-        return staged("cuda/mma.h", "moe::MmaEngine");
-      case Loop::wgmma:
-        break;
-    }
-    const int bits = up_format.bits | gate_format.value_or(up_format).bits;
-    const int row_bytes = fixed.K / 8 * (bits & -bits) | 16;
-    const int bytes = hopper_shared_bytes(tile);
-    Shader shader =
-        gemm("cuda/wgmma.h",
-             template_id("moe::WgmmaEngine", x, tile.bm, tile.bn, tile.bk, tile.producers,
-                         tile.split_k, tile.occupancy, bytes, row_bytes & -row_bytes,
-                         fixed.K % tile.bk != 0, fixed.N % 2 == 0),
-             threads());
-    shader.occupancy = tile.occupancy;
-    shader.dynamic_bytes = bytes;
-    return shader;
-  }
-
-  int threads() const {
-    if (tile.loop == Loop::wgmma) return hopper_threads(tile);
-    return tile.loop == Loop::vector ? 2 * tile.bn : 128;
+    const std::string matmul =
+        template_id("moe::Matmul", x, shader_type(out_type), shader_format(up.format),
+                    shader_format(gate_format), gate.has_value(),
+                    "moe::activation::" + activation_names()[int(activation)], transpose,
+                    tile.loop && row_scales(in));
+    return matmul_shader(tile, {.matmul = matmul,
+                                .files = {shader_file(up.format), shader_file(gate_format)},
+                                .x = x,
+                                .x_bytes = int(in[kX]->itemsize()),
+                                .bits = up.format.bits | gate_format.bits,
+                                .transpose = transpose,
+                                .K = fixed.K,
+                                .N = fixed.N});
   }
 
   Dispatch dispatch(const Operands& in, const std::vector<mx::array>& out) const {
     const MatmulParams p = params(in);
-    if (tile.loop != Loop::direct) {
-      const int segment = in[kTable] ? 0 : p.slots.segment();
-      const int row_tiles =
-          in[kTable] ? SortOptions{tile.bm}.rows(p.slots.count, p.slots.experts) / tile.bm
-                     : p.slots.count / segment * ceil_div(segment, tile.bm);
-      const int band = choose_band(in[kTable] ? p.slots.count / p.slots.experts : segment, tile);
-      const int64_t across = ceil_div(p.N, tile.bn / projections());
-      const int64_t tiles = ceil_div(row_tiles, band) * band * across;
-      return {GemmParams{p, row_tiles, segment, band}, choose_groups(tile, tiles), threads()};
-    }
+    Dispatch made = tile.loop ? gemm_dispatch(p, in[kTable]) : gemv_dispatch(p, out[0]);
+    made.by_expert = (1u << kTable) - (1u << kUp);
+    made.experts_read =
+        std::min(1.0, double(p.slots.count / p.slots.rows_per_id) / p.slots.experts);
+    return made;
+  }
+
+  Dispatch gemm_dispatch(const MatmulParams& p, bool is_sorted) const {
+    const int segment = is_sorted ? 0 : p.slots.segment();
+    const int row_tiles = is_sorted
+                              ? SortOptions{tile.bm}.rows(p.slots.count, p.slots.experts) / tile.bm
+                              : p.slots.count / segment * ceil_div(segment, tile.bm);
+    const int band = std::min(tile.band, row_tiles);
+    int64_t groups = ceil_div(row_tiles, band) * band * ceil_div(p.N, tile.bn / projections());
+    if (tile.loop->most_groups) groups = std::min<int64_t>(groups, tile.loop->most_groups(tile));
+    return {GemmParams{p, row_tiles, segment, band}, groups, tile.loop->threads(tile)};
+  }
+
+  Dispatch gemv_dispatch(const MatmulParams& p, const mx::array& out) const {
     const int width = transpose ? kRowsPerSimd / projections() : kGevmColumns;
-    const int64_t groups = int64_t(out[0].size() / p.N) * ceil_div(p.N, width);
-    const Split split = choose_split(p, up_format, transpose, groups);
-    return {GemvParams{p, split.split_slots, split.split_k}, groups,
-            32 * split.split_slots * split.split_k};
+    const auto [split_slots, split_k] = choose_split(p, up.format, transpose, tile.split_k);
+    return {GemvParams{p, split_slots, split_k}, int64_t(out.size() / p.N) * ceil_div(p.N, width),
+            32 * split_slots * split_k};
   }
 
   std::function<void()> cpu_task(const Operands& in, std::vector<mx::array>& out,
@@ -145,7 +193,7 @@ struct Matmul {
                          data_of<uint8_t>(in[first + kScales]),
                          data_of<uint8_t>(in[first + kBiases]),
                          data_of<uint8_t>(in[first + kBias]),
-                         data_of<float>(in[first + kGlobalScale])};
+                         data_of<float>(in[first + kColumnScales])};
     };
     const MatmulParams p = params(in);
     const cpu::Matmul matmul{
@@ -153,20 +201,21 @@ struct Matmul {
         .slots = host_slots(p.slots, in[kIds], in[kSourceIds], in[kExpertMap]),
         .x = data_of<uint8_t>(in[kX]),
         .x_type = element_of(in[kX]),
-        .up = matrix(up_format, kUp),
-        .gate = gate_format ? std::optional(matrix(*gate_format, kGate)) : std::nullopt,
+        .up = matrix(up.format, kUp),
+        .gate = gate ? std::optional(matrix(gate->format, kGate)) : std::nullopt,
         .transpose = transpose,
         .activation = activation,
-        .weights = data_of<uint8_t>(weights(in)),
+        .row_scales = data_of<uint8_t>(row_scales(in)),
         .out = data_of<uint8_t>(out[0]),
         .out_type = out_type,
-        .int8_activations = engine.int8_activations};
+        .int8_activations = engine.int8_activations,
+        .is_invariant = is_invariant};
     return [matmul, set = engine.instruction_set] { cpu::run(matmul, set); };
   }
 
   bool operator==(const Matmul& other) const {
     const auto settings = [](const Matmul& p) {
-      return std::tie(p.layout, p.tile, p.up_format, p.gate_format, p.transpose, p.activation,
+      return std::tie(p.layout, p.tile, p.is_invariant, p.up, p.gate, p.transpose, p.activation,
                       p.out_type);
     };
     return settings(*this) == settings(other) &&
@@ -174,38 +223,52 @@ struct Matmul {
   }
 };
 
-void append(Arguments& operands, const Matrix* matrix, const Tile& tile) {
-  if (!matrix) return operands.resize(operands.size() + kGate - kUp, {});
-  const Alignment of_scales = tile.loop == Loop::wgmma ? Alignment::vector : Alignment::element;
+// Adds the matrix's operands, or leaves their places empty.
+std::optional<Stack> append(Arguments& operands, const Matrix* matrix, const Tile& tile,
+                            const Builder& builder) {
+  if (!matrix) {
+    operands.resize(operands.size() + kGate - kUp, {});
+    return std::nullopt;
+  }
+  const bool scales_in_vectors = tile.loop && tile.loop->loads_scales_as_vectors;
+  const Alignment of_scales = scales_in_vectors ? Alignment::vector : Alignment::element;
   operands.insert(operands.end(), {{matrix->codes, Alignment::vector},
                                    {matrix->scales, of_scales},
                                    {matrix->biases, of_scales},
                                    {matrix->bias, Alignment::element},
-                                   {matrix->global_scale, Alignment::element}});
+                                   {matrix->column_scales, Alignment::element}});
+  return Stack{matrix->format, matrix->is_preshuffled, builder.engine.runs_shaders(),
+               scales_in_vectors};
 }
 
 }  // namespace
 
+const std::vector<std::string>& activation_names() {
+#define MOE_NAME(name) #name,
+  static const std::vector<std::string> names{MOE_ACTIVATIONS(MOE_NAME)};
+#undef MOE_NAME
+  return names;
+}
+
 mx::array multiply(Builder& builder, const SlotArrays& slots, const MaybeArray& table,
-                   const Matrix& up, const Matrix* gate, const MaybeArray& weights,
+                   const Matrix& up, const Matrix* gate, const MaybeArray& row_scales,
                    const MatmulOptions& options) {
+  Arguments operands{{slots.x, Alignment::vector}, slots.ids, slots.source_ids, slots.expert_map};
   const Matmul op{.layout = slots.layout,
-                  .tile = builder.plan.tile,
-                  .up_format = up.format,
-                  .gate_format = gate ? std::optional(gate->format) : std::nullopt,
+                  .tile = options.tile,
+                  .is_invariant = builder.plan.is_invariant,
+                  .up = *append(operands, &up, options.tile, builder),
+                  .gate = append(operands, gate, options.tile, builder),
                   .transpose = options.transpose,
                   .activation = options.activation,
                   .out_type = element_of(options.out_type),
-                  .fixed = {.K = options.transpose ? up.length : up.w_rows,
-                            .N = options.transpose ? up.w_rows : up.length,
+                  .fixed = {.K = options.transpose ? up.length : up.rows,
+                            .N = options.transpose ? up.rows : up.length,
                             .up = up.params,
-                            .gate = gate ? gate->params : MatrixParams{0, 0, 0, 1},
+                            .gate = gate ? gate->params : MatrixParams{.rows_per_scale = 1},
                             .activation = options.activation_params}};
-  Arguments operands{{slots.x, Alignment::vector}, slots.ids, slots.source_ids, slots.expert_map};
-  append(operands, &up, op.tile);
-  append(operands, gate, op.tile);
-  if (op.tile.loop != Loop::direct) operands.push_back(table);
-  operands.push_back({weights, Alignment::element});
+  if (op.tile.loop) operands.push_back(table);
+  operands.push_back({row_scales, Alignment::element});
   return apply(builder, op, operands, {options.out_type})[0];
 }
 

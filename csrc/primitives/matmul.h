@@ -1,36 +1,40 @@
 #pragma once
 
-#include "csrc/format.h"
+#include "csrc/formats.h"
 #include "csrc/primitives/sort.h"
 
 namespace moe {
 
-// A validated stack of quantized matrices: `experts` of `weight rows` weight rows, each `length`
-// codes long.
+// A validated stack of matrices: `experts` of `rows` weight rows, each `length` codes long.
 struct Matrix {
   mx::array codes;
-  mx::array scales;
+  MaybeArray scales;
   MaybeArray biases;
   MaybeArray bias;
-  MaybeArray global_scale;
+  MaybeArray column_scales;
   Format format;
-  MatrixParams params;
+  MatrixParams params;  // As if every array were dense.
+  bool is_preshuffled;
   int experts;
-  int w_rows;
+  int rows;
   int length;
 };
 
 struct MatmulOptions {
+  Tile tile;
   bool transpose = true;
   Activation activation = Activation::identity;
   ActivationParams activation_params{};
   mx::Dtype out_type = mx::float32;
 };
 
-// One row for each slot, in one launch of the builder's plan. The direct kernels take `weights` to
-// sum each token's rows. Tiles take them only for a plain FP8 matmul with one slot per token.
+// One row for each slot, in one launch. A GEMV takes `row_scales` for each of a token's slots, and
+// sums its rows. Tiles take them only with one slot per token.
 mx::array multiply(Builder& builder, const SlotArrays& slots, const MaybeArray& table,
-                   const Matrix& up, const Matrix* gate, const MaybeArray& weights,
+                   const Matrix& up, const Matrix* gate, const MaybeArray& row_scales,
                    const MatmulOptions& options);
+
+// In the order of Activation.
+const std::vector<std::string>& activation_names();
 
 }  // namespace moe

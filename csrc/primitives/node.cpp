@@ -10,18 +10,15 @@ Operands NodeBase::operands_of(const std::vector<mx::array>& inputs) const {
   return operands;
 }
 
-Operands NodeBase::dense_operands_of(const std::vector<mx::array>& inputs,
-                                     std::vector<mx::array>& copies) {
-  Operands operands = operands_of(inputs);
+void NodeBase::make_readable(Operands& operands, uint32_t strided, std::vector<mx::array>& copies) {
+  const uint32_t checked = binding_.checked & ~strided;
   for (int index = 0; index < binding_.count; index++) {
     const Alignment alignment =
         binding_.in_vectors >> index & 1 ? Alignment::vector : Alignment::element;
-    if (!(binding_.checked >> index & 1) || is_dense(*operands[index], alignment, stream()))
-      continue;
+    if (!(checked >> index & 1) || is_dense(*operands[index], alignment, stream())) continue;
     copies.reserve(binding_.count);
     operands[index] = &copies.emplace_back(dense_copy(*operands[index], stream()));
   }
-  return operands;
 }
 
 }  // namespace moe

@@ -5,7 +5,8 @@
 //   fits(operands)               whether shapes that no op has validated are safe to run
 //   shader(operands, engine)     the specialisation, from the operands' types and not their shapes
 //   dispatch(operands, outputs)  the GPU's parameters and grid
-//   cpu_task(operands, outputs, engine)
+// cpu_task(operands, outputs, engine)
+//   strided(operands)            optional: a bit for each operand that is fine as it lies
 //
 // Sizes are read from the operands at each evaluation, so a graph stays right when mx.compile
 // replays it with other shapes.
@@ -69,8 +70,8 @@ class NodeBase : public mx::Primitive {
 
   Operands operands_of(const std::vector<mx::array>& inputs) const;
 
-  // Some may point into `copies`, which must then last until the kernel is done.
-  Operands dense_operands_of(const std::vector<mx::array>& inputs, std::vector<mx::array>& copies);
+  // Points those that a kernel cannot read into `copies`, which must then last until it is done.
+  void make_readable(Operands& operands, uint32_t strided, std::vector<mx::array>& copies);
 
   Binding binding_;
 };
@@ -84,7 +85,7 @@ class Node : public NodeBase {
   void eval_cpu(const std::vector<mx::array>& inputs, std::vector<mx::array>& outputs) override {
     if (has_nothing_to_write(outputs)) return allocate(outputs);
     std::vector<mx::array> copies;
-    const Operands operands = dense_operands_of(inputs, copies);
+    const Operands operands = readable_operands(inputs, copies);
     auto& encoder = mx::cpu::get_command_encoder(stream());
     encoder.add_temporaries(copies);
     if (engine_.simulated) {
@@ -99,7 +100,7 @@ class Node : public NodeBase {
   void eval_gpu(const std::vector<mx::array>& inputs, std::vector<mx::array>& outputs) override {
     if (has_nothing_to_write(outputs)) return allocate(outputs);
     std::vector<mx::array> copies;
-    const Operands operands = dense_operands_of(inputs, copies);
+    const Operands operands = readable_operands(inputs, copies);
     launch_on_gpu({*kernel_, operands, outputs, op_.dispatch(operands, outputs), stream()});
     for (const mx::array& copy : copies) keep_for_gpu(copy, stream());
   }
@@ -123,6 +124,14 @@ class Node : public NodeBase {
   const char* name() const override { return Op::kName; }
 
  private:
+  Operands readable_operands(const std::vector<mx::array>& inputs, std::vector<mx::array>& copies) {
+    Operands operands = operands_of(inputs);
+    uint32_t strided = 0;
+    if constexpr (requires { op_.strided(operands); }) strided = op_.strided(operands);
+    make_readable(operands, strided, copies);
+    return operands;
+  }
+
   static bool has_nothing_to_write(const std::vector<mx::array>& outputs) {
     return std::all_of(outputs.begin(), outputs.end(), [](auto& out) { return out.size() == 0; });
   }

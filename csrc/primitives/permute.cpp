@@ -1,7 +1,7 @@
 #include "csrc/primitives/permute.h"
 
-#include "csrc/choose/choose.h"
 #include "csrc/cpu/routing.h"
+#include "csrc/plan/plan.h"
 #include "csrc/primitives/types.h"
 
 namespace moe {
@@ -31,7 +31,7 @@ struct Permute {
   Shader shader(const Operands&, const Engine&) const {
     constexpr const char* kWords[] = {"uchar", "ushort", "uint", "uint2", "uint4"};
     const std::string word = kWords[__builtin_ctz(word_bytes)];
-    return {"metal/permute.metal", nullptr, template_id("permute", word), kRowThreads};
+    return {{"metal/permute.metal"}, template_id("permute", word), kRowThreads};
   }
 
   PermuteParams params(const Operands& in) const {

@@ -25,7 +25,8 @@ struct Route {
   }
 
   Shader shader(const Operands& in, const Engine&) const {
-    return {"metal/route.metal", nullptr, template_id("route", shader_type(in[kLogits]->dtype())),
+    return {{"metal/route.metal"},
+            template_id("route", shader_type(in[kLogits]->dtype())),
             kRouteSimds * 32};
   }
 

@@ -1,7 +1,7 @@
 #include "csrc/primitives/sort.h"
 
-#include "csrc/choose/choose.h"
 #include "csrc/cpu/routing.h"
+#include "csrc/plan/plan.h"
 #include "portable/tiles.h"
 
 namespace moe {
@@ -49,7 +49,7 @@ struct CountExperts : SortBase {
   }
 
   Shader shader(const Operands&, const Engine&) const {
-    return {"metal/sort.metal", nullptr, template_id("count_experts", kSortThreads), kSortThreads};
+    return {{"metal/sort.metal"}, template_id("count_experts", kSortThreads), kSortThreads};
   }
 
   std::function<void()> cpu_task(const Operands&, std::vector<mx::array>&, const Engine&) const {
@@ -67,7 +67,7 @@ struct SortExperts : SortBase {
   }
 
   Shader shader(const Operands&, const Engine&) const {
-    return {"metal/sort.metal", nullptr, template_id("sort_experts", kSortThreads), kSortThreads};
+    return {{"metal/sort.metal"}, template_id("sort_experts", kSortThreads), kSortThreads};
   }
 
   std::function<void()> cpu_task(const Operands& in, std::vector<mx::array>& out,
@@ -92,7 +92,7 @@ struct SortForTiles : SortBase {
   }
 
   Shader shader(const Operands&, const Engine&) const {
-    return {"metal/sort.metal", nullptr, template_id("sort_for_tiles", kSortThreads), kSortThreads};
+    return {{"metal/sort.metal"}, template_id("sort_for_tiles", kSortThreads), kSortThreads};
   }
 
   std::function<void()> cpu_task(const Operands&, std::vector<mx::array>&, const Engine&) const {

@@ -19,23 +19,12 @@ inline Element element_of(const mx::array* array) {
 }
 
 inline std::string shader_type(Element type) {
-  constexpr const char* kNames[] = {"void", "half", "bfloat", "float", "moe::E8M0", "moe::E4M3"};
+  constexpr const char* kNames[] = {"moe::NoScale", "half",      "bfloat",
+                                    "float",        "moe::E8M0", "moe::E4M3"};
   return kNames[int(type)];
 }
 
 inline std::string shader_type(mx::Dtype type) { return shader_type(element_of(type)); }
-
-inline std::string template_argument(const std::string& text) { return text; }
-inline std::string template_argument(int value) { return std::to_string(value); }
-inline std::string template_argument(bool value) { return value ? "true" : "false"; }
-
-// "name<first, second>"
-template <typename First, typename... Rest>
-std::string template_id(std::string name, const First& first, const Rest&... rest) {
-  name.append("<").append(template_argument(first));
-  (name.append(", ").append(template_argument(rest)), ...);
-  return name.append(">");
-}
 
 template <typename T>
 const T* data_of(const mx::array* array) {

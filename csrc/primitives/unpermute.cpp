@@ -35,7 +35,7 @@ struct Unpermute {
   }
 
   Shader shader(const Operands& in, const Engine&) const {
-    return {"metal/unpermute.metal", nullptr,
+    return {{"metal/unpermute.metal"},
             template_id("unpermute", shader_type(in[kRows]->dtype()), shader_type(out_type),
                         width_for(columns)),
             kRowThreads};
@@ -83,7 +83,7 @@ struct UnpermuteGradient {
   }
 
   Shader shader(const Operands& in, const Engine&) const {
-    return {"metal/unpermute.metal", nullptr,
+    return {{"metal/unpermute.metal"},
             template_id("unpermute_gradient", shader_type(in[kRows]->dtype()), width_for(columns)),
             kRowThreads};
   }

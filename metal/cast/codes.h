@@ -1,12 +1,12 @@
 // Runs of adjacent e4m3 codes. `Count` is 1, or 8 at an address aligned to 8 bytes.
 #pragma once
 
-#include "metal/matmul/formats.h"
+#include "metal/formats/e4m3.h"
 #include "portable/cast.h"
 
 namespace moe {
 
-// No argument is negative, and an unsigned matmul widens in one instruction.
+// No argument is negative, and an unsigned product widens in one instruction.
 MOE_FUNC size_t index_of(int row, int width, int column) {
   return size_t(uint(row)) * uint(width) + uint(column);
 }
@@ -27,7 +27,8 @@ struct Codes {
 #if defined(MOE_CONVERTS_E4M3)
     return native_from_e4m3(words[i / 4], i % 4) * scale;
 #else
-    return Format<Code::e4m3, 8, kInputGroup, float>::decode(words, i, Scale{scale, 0.0f});
+    return Format<codes::e4m3<8>, kInputGroup, float, true>::one(words, i) * codes::e4m3<8>::kGain *
+           scale;
 #endif
   }
 };

@@ -10,27 +10,27 @@ template <typename P>
 struct Job {
   const device typename P::X* x;
   device typename P::Out* out;
-  const device uchar* weights;
+  const device uchar* row_scales;
   Schedule schedule;
   Projection up;
   Projection gate;
   MatmulParams p;
 
   MOE_FUNC Tile<P> tile(TilePlace place, const threadgroup int* x_rows = nullptr,
-                        const threadgroup int* out_rows = nullptr) const thread {
+                        const threadgroup int* slots = nullptr) const thread {
     return Tile<P>{x,
                    out,
                    x_rows,
-                   out_rows,
-                   P::template matrix<typename P::Up>(up, place.expert, p.K, p.N),
-                   P::template matrix<typename P::Gate>(gate, place.expert, p.K, p.N),
+                   slots,
+                   P::matrix(up, place.expert, p.K, p.N),
+                   P::matrix(gate, place.expert, p.K, p.N),
                    p.activation,
                    place.rows,
                    place.first_column,
                    p.K,
                    p.N,
-                   weights,
-                   p.weight_type};
+                   row_scales,
+                   p.row_scale_type};
   }
 
   // No tile holds a dropped slot, but its row must be zero. `simds` SIMD groups take turns.

@@ -1,24 +1,10 @@
-// One expert's quantized matrix, read where it lies.
+// One expert's matrix, read where it lies.
 #pragma once
 
-#include "metal/matmul/formats.h"
+#include "metal/matmul/format.h"
 
 namespace moe {
 
-// A scale as it was loaded, so that nothing waits for the load until the scale is needed. Each part
-// has a word to itself, since packing two into a register would wait as well.
-template <typename F>
-struct StoredScale {
-  uint factor;
-  uint bias;
-
-  MOE_FUNC Scale widen() const thread {
-    using Stored = typename F::Stored;
-    return Scale{widened<Stored>(factor), F::kHasBias ? widened<Stored>(bias) : 0.0f};
-  }
-};
-
-// One packed weight row of a matrix.
 template <typename F>
 struct WeightRow {
   const device uchar* codes;
@@ -26,22 +12,30 @@ struct WeightRow {
   const device typename F::Stored* biases;
   int group_stride;
 
-  template <int Count>
-  MOE_FUNC void load(int position, thread uint* words) const thread {
-    load_words<Count * F::kBits / 8>(codes + uint(position) / 8 * F::kBits, words);
-  }
-
   MOE_FUNC uint scale_index(int position) const thread {
     const uint group = uint(position) / F::kGroup;
     return F::kBlockScaled ? group * uint(group_stride) : group;
   }
 
-  MOE_FUNC StoredScale<F> stored_scale(int position) const thread {
-    const uint at = scale_index(position);
-    return StoredScale<F>{load_bits(scales + at), F::kHasBias ? load_bits(biases + at) : 0u};
+  MOE_FUNC StoredScale<F> stored_scale(uint index) const thread {
+    return StoredScale<F>{F::kHasScale ? load_bits(scales + index) : 0u,
+                          F::kHasBias ? load_bits(biases + index) : 0u};
   }
 
-  MOE_FUNC Scale scale(int position) const thread { return stored_scale(position).widen(); }
+  // Every weight of the pack of `Pack` codes that starts at `position`.
+  template <int Pack>
+  MOE_FUNC void dequantize(int position, thread float* values) const thread {
+    uint words[(Pack * F::kBits + 31) / 32];
+    load_words<Pack * F::kBits / 8>(codes + uint(position) / 8 * F::kBits, words);
+    const Scale scale = stored_scale(scale_index(position)).widen();
+    MOE_UNROLL
+    for (int j = 0; j < Pack / 2; j++) {
+      const int i = pair_start<F::Codes::kDistance>(j);
+      const Pair pair = F::dequantize(words, i, scale);
+      values[i] = pair.low;
+      values[i + F::Codes::kDistance] = pair.high;
+    }
+  }
 };
 
 // What turns a column's dot product into its projection.
@@ -62,38 +56,51 @@ struct Projection {
   const device uchar* scales;
   const device uchar* biases;
   const device uchar* bias;
-  const device float* global_scale;
+  const device float* column_scales;
   MatrixParams p;
 };
 
-template <typename F>
+// `rows` weight rows of `length` codes: N of K when transposed, as a layer's are, or else K of N.
 struct Matrix {
   Projection all;
   int expert;
-  int w_rows;
+  int rows;
   int length;
 
-  MOE_FUNC WeightRow<F> w_row(int index) const thread {
+  template <typename F>
+  MOE_FUNC int row_bytes() const thread {
+    return length / 8 * F::kBits;
+  }
+
+  template <typename F>
+  MOE_FUNC int scale_offset(int row) const thread {
+    return (F::kBlockScaled ? row / all.p.rows_per_scale : row) * all.p.row_stride;
+  }
+
+  template <typename F>
+  MOE_FUNC WeightRow<F> row(int index) const thread {
     using Stored = typename F::Stored;
-    const size_t row_in_all = size_t(expert) * size_t(w_rows) + size_t(index);
-    const int scale_row = F::kBlockScaled ? index / all.p.rows_per_scale : index;
+    const size_t row_in_all =
+        size_t(expert) * size_t(all.p.expert_rows) + size_t(index * all.p.row_step);
     const size_t scale =
-        size_t(expert) * size_t(all.p.expert_stride) + size_t(scale_row * all.p.row_stride);
-    return WeightRow<F>{all.codes + row_in_all * size_t(length / 8 * F::kBits),
+        size_t(expert) * size_t(all.p.expert_stride) + size_t(scale_offset<F>(index));
+    return WeightRow<F>{all.codes + row_in_all * size_t(row_bytes<F>()),
                         reinterpret_cast<const device Stored*>(all.scales) + scale,
                         reinterpret_cast<const device Stored*>(all.biases) + scale,
                         all.p.group_stride};
   }
 
-  // A matrix whose weight rows are not the output's columns has no bias.
+  // Only a transposed matrix has a bias, or a scale for each column.
   MOE_FUNC Finish finish(int column) const thread {
     Finish result{1.0f, 0.0f};
-    const size_t at = size_t(expert) * size_t(w_rows) + size_t(column);
-    if (all.p.has_global_scale != 0) {
-      result.factor =
-          F::kBlockScaled ? all.global_scale[at] : all.global_scale[expert] / kGlobalScaleUnit;
+    if (all.p.column_scale == ColumnScale::per_expert) {
+      result.factor = all.column_scales[expert] / kGlobalScaleUnit;
+    } else if (all.p.column_scale == ColumnScale::per_column) {
+      result.factor = all.column_scales[size_t(expert) * size_t(rows) + size_t(column)];
     }
     if (all.p.bias_type != Element::none) {
+      const size_t at =
+          size_t(expert) * size_t(all.p.bias_expert_stride) + size_t(column * all.p.bias_stride);
       result.bias = read_float(all.bias, all.p.bias_type, at);
     }
     return result;
@@ -102,7 +109,7 @@ struct Matrix {
 
 // What a matmul is specialised on. With no gate, `GateFormat` repeats `UpFormat`.
 template <typename XType, typename OutType, typename UpFormat, typename GateFormat, bool Gated,
-          Activation Kind, bool Transpose>
+          typename Function, bool Transpose, bool HasRowScales>
 struct Matmul {
   using X = XType;
   using Out = OutType;
@@ -110,22 +117,33 @@ struct Matmul {
   using Gate = GateFormat;
   static MOE_CONSTANT bool kGated = Gated;
   static MOE_CONSTANT bool kTranspose = Transpose;
+  // For tiles only. A GEMV looks at run time.
+  static MOE_CONSTANT bool kHasRowScales = HasRowScales;
   // Weight rows that one output column takes.
   static MOE_CONSTANT int kProjections = Gated ? 2 : 1;
-  // The longest run of codes that suits both formats.
+  // What K is a multiple of.
+  static MOE_CONSTANT int kLeastK = !Transpose                              ? 1
+                                    : Up::kLeastLength > Gate::kLeastLength ? Up::kLeastLength
+                                                                            : Gate::kLeastLength;
+  // The longest pack that suits both formats.
   static MOE_CONSTANT int kPack = Up::kPack < Gate::kPack ? Up::kPack : Gate::kPack;
 
   template <typename Math = ShaderMath>
   MOE_FUNC static Out output(float gate, float up, ActivationParams p) {
-    return static_cast<Out>(activate<Kind, Math>(Gated ? gate : up, Gated ? up : 1.0f, p));
+    return static_cast<Out>(Function::template of<Math>(Gated ? gate : up, Gated ? up : 1.0f, p));
   }
 
-  template <typename F>
-  MOE_FUNC static Matrix<F> matrix(Projection all, int expert, int K, int columns) {
-    return Matrix<F>{all, expert, Transpose ? columns : K, Transpose ? K : columns};
+  MOE_FUNC static Matrix matrix(Projection all, int expert, int K, int N) {
+    return Matrix{all, expert, Transpose ? N : K, Transpose ? K : N};
   }
 
-  // The host pads rows of x to 16 elements, which only matters when weight rows are not columns.
+  // For a lane that takes either the gate or up.
+  MOE_FUNC static Matrix either(Matrix up, Matrix gate, bool takes_gate) {
+    if (Gated && takes_gate) up.all = gate.all;
+    return up;
+  }
+
+  // The host pads rows of x to 16 elements, which only matters without a transpose.
   MOE_FUNC static const device X* row_of(const device X* x, int row, int K) {
     return x + size_t(row) * size_t((K + 15) & ~15);
   }

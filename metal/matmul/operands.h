@@ -13,13 +13,13 @@
   const device uchar* up_scales [[buffer(5)]],             \
   const device uchar* up_biases [[buffer(6)]],             \
   const device uchar* up_bias [[buffer(7)]],               \
-  const device float* up_global_scale [[buffer(8)]],       \
+  const device float* up_column_scales [[buffer(8)]],       \
   const device uchar* gate_codes [[buffer(9)]],            \
   const device uchar* gate_scales [[buffer(10)]],          \
   const device uchar* gate_biases [[buffer(11)]],          \
   const device uchar* gate_bias [[buffer(12)]],            \
-  const device float* gate_global_scale [[buffer(13)]]
+  const device float* gate_column_scales [[buffer(13)]]
 
-#define MOE_PROJECTION(part, p) \
-  Projection{part##_codes, part##_scales, part##_biases, part##_bias, part##_global_scale, p.part}
+#define MOE_PROJECTION(name, p) \
+  Projection{name##_codes, name##_scales, name##_biases, name##_bias, name##_column_scales, p.name}
 // clang-format on

@@ -1,4 +1,4 @@
-// Which rows, expert and columns each tile of the tiled kernel has.
+// Which rows, expert and columns each tile of the GEMM has.
 #pragma once
 
 #include "metal/common.h"

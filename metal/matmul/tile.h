@@ -1,58 +1,78 @@
-// A tile as an engine sees it: rows to read, matrices to decode, and the epilogue.
+// A tile as a loop sees it: rows to read, matrices to decode, and the epilogue.
 #pragma once
 
 #include "metal/matmul/matrix.h"
 
 namespace moe {
 
+// Where one row of a tile goes. A lane finds each of its rows and columns once, and then stores
+// every element of its fragments where they cross.
+template <typename P>
+struct OutRow {
+  device typename P::Out* to;
+  float scale;
+  bool is_inside;
+};
+
+// Two adjacent staged weight rows: a gate and its up, or two plain columns.
+struct ColumnPair {
+  int column;
+  Finish first;
+  Finish second;
+};
+
 // Rows count from the tile's first row and columns from its first column.
 template <typename P>
 struct Tile {
   using X = typename P::X;
   using Out = typename P::Out;
-  // Only a plain FP8 matmul has a factor for each row, which is its activations' scale.
-  static MOE_CONSTANT bool kHasRowFactors = !P::kGated && P::Up::kBlockScaled;
 
   const device X* x;
   device Out* out;
+  // Rows past the tile repeat its last one, so no step checks them. Their sums go unused.
   const threadgroup int* x_rows;
-  const threadgroup int* out_rows;
-  Matrix<typename P::Up> up;
-  Matrix<typename P::Gate> gate;
+  const threadgroup int* slots;
+  Matrix up;
+  Matrix gate;
   ActivationParams activation;
   int rows;
   int first_column;
   int K;
-  int columns;  // Of the whole matmul.
-  const device uchar* weights;
-  Element weight_type;
+  int N;
+  const device uchar* row_scales;
+  Element row_scale_type;
 
   MOE_FUNC const device X* x_row(int row) const thread { return P::row_of(x, x_rows[row], K); }
 
-  MOE_FUNC device Out* out_row(int row) const thread {
-    return out + size_t(out_rows[row]) * size_t(columns) + first_column;
+  MOE_FUNC float row_scale(int slot) const thread {
+    return P::kHasRowScales ? read_float(row_scales, row_scale_type, size_t(slot)) : 1.0f;
   }
 
-  MOE_FUNC float row_factor(int slot) const thread {
-    return kHasRowFactors ? routing_weight(weights, weight_type, slot) : 1.0f;
+  MOE_FUNC OutRow<P> out_row(int row) const thread {
+    const int slot = slots[row];
+    return OutRow<P>{out + size_t(slot) * size_t(N) + first_column, row_scale(slot), row < rows};
   }
 
-  MOE_FUNC void store(int row, int column, float gate_sum, float up_sum) const thread {
-    const int at = first_column + column;
-    if (row >= rows || at >= columns) return;
-    if (P::kGated) gate_sum = gate.finish(at).of(gate_sum);
-    out_row(row)[column] =
-        P::output(gate_sum, up.finish(at).of(up_sum) * row_factor(out_rows[row]), activation);
+  MOE_FUNC Finish finish(Matrix matrix, int column) const thread {
+    return matrix.finish(min(first_column + column, N - 1));
   }
 
-  // Stores the sums of two adjacent staged weight rows: a gate and its up, or two plain columns.
-  MOE_FUNC void store_pair(int row, int even_n, float first, float second) const thread {
-    if (P::kGated) {
-      store(row, even_n / 2, first, second);
-    } else {
-      store(row, even_n, 0.0f, first);
-      store(row, even_n + 1, 0.0f, second);
-    }
+  // Takes finished projections.
+  MOE_FUNC void store(OutRow<P> row, int column, float gate_value, float up_value) const thread {
+    if (!row.is_inside || first_column + column >= N) return;
+    row.to[column] = P::output(gate_value, up_value * row.scale, activation);
+  }
+
+  MOE_FUNC ColumnPair column_pair(int even_n) const thread {
+    const int column = even_n / P::kProjections;
+    if (P::kGated) return ColumnPair{column, finish(gate, column), finish(up, column)};
+    return ColumnPair{column, finish(up, column), finish(up, column + 1)};
+  }
+
+  // Takes sums.
+  MOE_FUNC void store(OutRow<P> row, ColumnPair pair, float first, float second) const thread {
+    if (!P::kGated) store(row, pair.column, 0.0f, pair.first.of(first));
+    store(row, pair.column + (P::kGated ? 0 : 1), pair.first.of(first), pair.second.of(second));
   }
 };
 

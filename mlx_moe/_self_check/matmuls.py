@@ -27,14 +27,15 @@ class _Sizes:
 
     def __init__(self, plan: _ext.Plan | None, is_ragged: bool) -> None:
         assert plan is not None
-        self.tile, self.is_ragged = plan.tile, is_ragged
-        self.is_tiled = plan.tile.bm > 0
-        self.bm = plan.tile.bm or 2
-        self.bn = plan.tile.bn or _DEFAULT_BN
-        self.bk = plan.tile.bk or _DEFAULT_BK
+        self.tile, self.down, self.is_ragged = plan.tile, plan.down, is_ragged
+        self.is_tiled = plan.down.bm > 0
+        tiles = plan.tile, plan.down
+        self.bm = max(tile.bm for tile in tiles) or 2
+        self.bn = max(tile.bn or _DEFAULT_BN for tile in tiles)
+        self.bk = max(tile.bk or _DEFAULT_BK for tile in tiles)
 
     def plan(self, *, sorts: bool = True, counts_first: bool = False) -> _ext.Plan:
-        return _ext.Plan(self.tile, counts_first, sorts)
+        return _ext.Plan(self.tile, counts_first, sorts, self.down)
 
     def n(self, given: int, multiple: int = 1) -> int:
         return self._size(self.bn, 1, given, multiple)

@@ -71,21 +71,30 @@ struct Array {
 };
 
 Format any_format() {
-  if (one_in(2)) {
-    return {Code::integer, any_of({1, 2, 3, 4, 4, 4, 5, 6, 8, 8}), any_of({32, 64, 128}),
-            any_float()};
-  }
-  return any_of<Format>({{Code::e2m1, 4, 32, Element::e8m0},
-                         {Code::e4m3, 8, 32, Element::e8m0},
-                         {Code::e2m1, 4, 16, Element::e4m3},
-                         {Code::e4m3, 8, 16 << below(7), Element::float32}});
+  const Mode& mode = kModes[one_in(3) ? 0 : below(std::size(kModes))];
+  Format format = mode.format;
+  const auto any_size = [](const auto& sizes, int own) {
+    const int count = int(std::find(std::begin(sizes), std::end(sizes), 0) - std::begin(sizes));
+    return count == 0 || one_in(4) ? own : sizes[below(count)];
+  };
+  format.bits = any_size(mode.widths, format.bits);
+  format.group =
+      format.layout == Layout::blocks ? 16 << below(7) : any_size(mode.groups, format.group);
+  if (format.scale == Element::none && format.layout != Layout::plain) format.scale = any_float();
+  return format;
 }
 
-bool is_block_scaled(const Format& format) {
-  return format.code == Code::e4m3 && format.scale == Element::float32;
+bool is_block_scaled(const Format& format) { return format.layout == Layout::blocks; }
+
+int length_step(const Format& format) {
+  return format.layout == Layout::groups ? format.group : 16;
 }
 
-int length_step(const Format& format) { return is_block_scaled(format) ? 16 : format.group; }
+Element plain_type(const Format& format) {
+  if (format.layout != Layout::plain) return Element::none;
+  if (format.codes == "half"_codes) return Element::float16;
+  return format.bits == 16 ? Element::bfloat16 : Element::float32;
+}
 
 double largest_magnitude(const double* values, int count) {
   double largest = 0;
@@ -103,17 +112,30 @@ struct Weights {
   int w_rows, length, columns;
   MatrixParams params{};
   std::vector<uint8_t> codes;
-  Array scales, biases, bias, global_scale;
+  Array values, scales, biases, bias, global_scale;
 
   Weights(Format f, int experts, int K, int n, bool transpose)
       : format(f),
         w_rows(transpose ? n : K),
         length(transpose ? K : n),
         columns(n),
-        codes(size_t(experts) * w_rows * length * f.bits / 8) {
+        params{.expert_rows = w_rows * any_of({1, 1, 2}),
+               .row_step = 1,
+               .bias_expert_stride = n,
+               .bias_stride = 1} {
+    // The halves of a joined matrix: one after the other, or row by row.
+    if (params.expert_rows > w_rows) params.row_step = any_of({1, 2});
+    const size_t rows_in_all =
+        w_rows == 0 ? 0
+                    : size_t(experts - 1) * params.expert_rows + (w_rows - 1) * params.row_step + 1;
+    codes.resize(rows_in_all * length * f.bits / 8);
     for (uint8_t& byte : codes) {
       byte = uint8_t(generator());
-      if (f.code == Code::e4m3 && (byte & 0x7F) == 0x7F) byte = 0;
+      if (f.codes == "e4m3"_codes && (byte & 0x7F) == 0x7F) byte = 0;
+    }
+    if (f.layout == Layout::plain) {
+      values = Array(plain_type(f), rows_in_all * length, 0.25f);
+      codes = values.bytes;
     }
     params.rows_per_scale = is_block_scaled(f) ? any_of({1, 2, 16, 128}) : 1;
     const int groups = (length + f.group - 1) / f.group;
@@ -122,19 +144,19 @@ struct Weights {
     params.expert_stride = groups * scale_rows;
     params.row_stride = by_group ? 1 : groups;
     params.group_stride = by_group ? scale_rows : 1;
-    const size_t count = size_t(experts) * params.expert_stride;
-    scales = Array(f.scale, count, 0.25f / float(1 << f.bits));
-    if (f.code == Code::integer) biases = Array(f.scale, count, 0.125f);
+    const size_t count = f.layout == Layout::plain ? 0 : size_t(experts) * params.expert_stride;
+    if (count > 0) scales = Array(f.scale, count, 0.25f / float(1 << f.bits));
+    if (f.has_biases) biases = Array(f.scale, count, 0.125f);
     if (one_in(3)) bias = Array(any_float(), size_t(experts) * columns, 1);
     if (f.scale == Element::e4m3 && one_in(2))
       global_scale = Array(Element::float32, experts, 4096);
     params.bias_type = bias.type;
-    params.has_global_scale = !global_scale.bytes.empty();
+    params.column_scale = global_scale.bytes.empty() ? ColumnScale::none : ColumnScale::per_expert;
 
     // NaN must reach the results that use it, and no others.
     if (count > 0 && one_in(4)) scales.set(below(int(count)), NAN);
-    if (count > 0 && f.code == Code::integer && one_in(4)) biases.set(below(int(count)), NAN);
-    if (count > 0 && f.code == Code::e4m3 && one_in(4)) codes[below(int(codes.size()))] |= 0x7F;
+    if (count > 0 && f.has_biases && one_in(4)) biases.set(below(int(count)), NAN);
+    if (count > 0 && f.codes == "e4m3"_codes && one_in(4)) codes[below(int(codes.size()))] |= 0x7F;
   }
 
   cpu::Matrix matrix() const {
@@ -148,18 +170,22 @@ struct Weights {
 
   // A weight may be rounded to bfloat16, and its two terms are summed in float32.
   Bounded weight(int expert, int w_row, int position, bool rounded) const {
-    const size_t bit = ((size_t(expert) * w_rows + w_row) * length + position) * format.bits;
+    const size_t index =
+        (size_t(expert) * params.expert_rows + w_row * params.row_step) * length + position;
+    const double rounding = rounded ? epsilon(Element::bfloat16) / 2 : 0;
+    if (format.layout == Layout::plain)
+      return {values[index], (rounding + 0x1p-20) * std::abs(values[index])};
+    const size_t bit = index * format.bits;
     uint32_t code = codes[bit / 8] | codes[(bit + format.bits - 1) / 8] << 8;
     code = code >> bit % 8 & ((1 << format.bits) - 1);
     const size_t at = size_t(expert) * params.expert_stride +
                       w_row / params.rows_per_scale * params.row_stride +
                       position / format.group * params.group_stride;
-    const bool integer = format.code == Code::integer;
-    const double value = integer                     ? code
-                         : format.code == Code::e2m1 ? from_e2m1(code)
-                                                     : from_e4m3(code);
+    const bool integer = format.has_biases;
+    const double value = integer                        ? code
+                         : format.codes == "e2m1"_codes ? from_e2m1(code)
+                                                        : from_e4m3(code);
     const double scaled = value * scales[at], offset = integer ? biases[at] : 0;
-    const double rounding = rounded ? epsilon(Element::bfloat16) / 2 : 0;
     return {scaled + offset,
             rounding * std::abs(scaled + offset) + 0x1p-20 * (std::abs(scaled) + std::abs(offset))};
   }
@@ -173,12 +199,12 @@ struct Weights {
           p.transpose ? weight(expert, column, k, rounded) : weight(expert, k, column, rounded);
       sum.value += x[k] * w.value;
       sum.error += std::abs(x[k]) * w.error;
-      if (p.int8_activations && p.transpose && format.code == Code::integer) {
+      if (p.int8_activations && p.transpose && format.has_biases) {
         if (k % format.group == 0) half_step = largest_magnitude(x + k, format.group) / 253;
         sum.error += half_step * (std::abs(w.value) + w.error);
       }
     }
-    const double scale = params.has_global_scale ? global_scale[expert] / kGlobalScaleUnit : 1;
+    const double scale = global_scale.bytes.empty() ? 1 : global_scale[expert] / kGlobalScaleUnit;
     const double added = bias.type == Element::none ? 0 : bias[size_t(expert) * columns + column];
     return {sum.value * scale + added, sum.error * std::abs(scale) + 0x1p-22 * std::abs(added)};
   }
@@ -190,12 +216,10 @@ struct ExactMath {
   static double divide(double a, double b) { return a / b; }
 };
 
-template <int Kind = int(Activation::relu2)>
 double activated(const cpu::Matmul& p, double gate, double up) {
-  if constexpr (Kind > 0) {
-    if (int(p.activation) != Kind) return activated<Kind - 1>(p, gate, up);
-  }
-  return activate<Activation(Kind), ExactMath>(gate, up, p.params.activation);
+#define MOE_VALUE(name) activation::name::of<ExactMath, double>,
+  constexpr double (*kFunctions[])(double, double, ActivationParams) = {MOE_ACTIVATIONS(MOE_VALUE)};
+  return kFunctions[int(p.activation)](gate, up, p.params.activation);
 }
 
 Bounded activated(const cpu::Matmul& p, Bounded gate, Bounded up) {
@@ -241,7 +265,7 @@ struct Case {
       p.gate = gate->matrix();
       p.params.gate = gate->params;
     }
-    p.activation = plain ? Activation::identity : Activation(1 + below(int(Activation::relu2)));
+    p.activation = plain ? Activation::identity : Activation(1 + below(int(Activation::count) - 1));
     p.params.activation = {1.702f, one_in(2) ? 1.5f : INFINITY};
 
     ids.resize(tokens * top_k);
@@ -256,8 +280,8 @@ struct Case {
     for (int slot = 0; summed && slot < p.params.slots.count; ++slot) {
       if (p.slots.expert(slot) < 0) routing_weights.set(slot, NAN);
     }
-    p.params.weight_type = routing_weights.type;
-    p.weights = routing_weights.bytes.data();
+    p.params.row_scale_type = routing_weights.type;
+    p.row_scales = routing_weights.bytes.data();
 
     const int x_size = p.params.slots.sources * p.params.K;
     x = Array(any_float(), x_size, 2);
@@ -270,6 +294,7 @@ struct Case {
     p.x = x.bytes.data();
     p.x_type = x.type;
     p.int8_activations = one_in(3);
+    p.is_invariant = tokens <= 8 && one_in(2);
     p.out_type = one_in(2) ? Element::float32 : any_float();
   }
 
@@ -282,7 +307,7 @@ struct Case {
       const int expert = p.slots.expert(slot);
       if (expert < 0) continue;
       for (int k = 0; k < K; ++k) row[k] = x[size_t(p.slots.x_row(slot)) * K + k];
-      const double weight = p.params.weight_type == Element::none ? 1 : routing_weights[slot];
+      const double weight = p.params.row_scale_type == Element::none ? 1 : routing_weights[slot];
       for (int column = 0; column < columns; ++column) {
         Bounded y = up->project(p, row.data(), expert, column, rounded);
         if (gate) {

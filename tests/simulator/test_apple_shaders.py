@@ -15,7 +15,7 @@ def test_every_entry_point_and_engine_is_among_the_sources():
     entries = " ".join(shaders.sources())
     assert len(names) > 10
     assert [name for name in names if f"moe::{name}<" not in entries] == []
-    assert all(engine in entries for engine in ("NaxEngine", "SimdgroupEngine"))
+    assert all(engine in entries for engine in ("NaxLoop", "SimdgroupLoop"))
 
 
 def test_a_shader_that_does_not_compile_is_named(tmp_path, monkeypatch, capsys):

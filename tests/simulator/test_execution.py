@@ -146,7 +146,7 @@ def test_simulate_records_each_launch_and_passes_its_options_on():
 
     values, (sort, product) = identity_times(1 + 2.0**-12)
     assert values == [1]
-    assert "sort_for_tiles" in sort.entry and "NaxEngine" in product.entry
+    assert "sort_for_tiles" in sort.entry and "NaxLoop" in product.entry
     assert (product.bytes_stored, product.matrix_instructions) == (64 * 64 * 4, 4 * 2 * 4)
     assert identity_times(1 + 2.0**-12, tf32=False)[0] == [1 + 2.0**-12]
 

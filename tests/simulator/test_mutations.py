@@ -20,6 +20,8 @@ K_TAIL = "ops/test_gather_qmm.py::test_every_decoder_at_ragged_lengths -k nvfp4"
 COLUMNS = "ops/test_matmul_edges.py::test_ragged_columns"
 BAD_IDS = "ops/test_matmul_edges.py::test_ids_out_of_range_give_zeros"
 NAN_WEIGHT = "ops/test_expert_mlp.py::test_a_dropped_slots_weight_is_ignored_even_if_nan"
+HEIGHTS = "ops/test_schedule.py::test_every_count_of_rows_for_an_expert"
+UNTRANSPOSED = "ops/test_sweeps.py::test_untransposed_matmul -k nvfp4"
 SORT = "ops/test_sort.py::test_any_count_of_experts -k 333"
 FAR = "simulator/test_far_offsets.py"
 
@@ -36,27 +38,43 @@ MUTATIONS = {
         )
         for engine in ("nax", "simdgroup")
     },
-    "K tail of x bounded by the tile, nax": (
-        Edit("engines/nax.h", "k + 16 * d < tile.K", "16 * d < BK"),
+    "K tail of x unbounded, nax": (
+        Edit("loops/nax.h", "k + own_k < depth", "true"),
         *("nax", K_TAIL, "out of bounds"),
     ),
-    "K tail of x bounded by the tile, simdgroup": (
-        Edit("matmul/staging.h", "k < tile.K", "k < first_k + BK"),
+    "K tail of x unbounded, simdgroup": (
+        Edit("loops/simdgroup.h", "has_x = !Checked ||", "has_x = true ||"),
         *("simdgroup", K_TAIL, "out of bounds"),
     ),
-    "K tail of the weights unbounded": (
-        Edit("matmul/staging.h", " && position < matrix.length", ""),
+    "K tail of the weights unbounded, simdgroup": (
+        Edit("loops/simdgroup.h", "weights.load(!Checked ||", "weights.load(true ||"),
+        *("simdgroup", K_TAIL, "out of bounds"),
+    ),
+    "K tail of the weights unbounded, nax": (
+        Edit("matmul/staging.h", "weights.load(!Checked ||", "weights.load(true ||"),
         *("nax", K_TAIL, "out of bounds"),
     ),
+    "weight rows past the matrix read": (
+        Edit("matmul/loader.h", "min(r * row_step, matrix.rows - 1 - first)", "r * row_step"),
+        *("simdgroup", COLUMNS, "out of bounds"),
+    ),
+    "too short a loop for a tile, simdgroup": (
+        Edit("loops/simdgroup.h", "tile.rows > 8 * Height", "tile.rows > 8 * Height + 1"),
+        *("simdgroup", HEIGHTS, WRONG),
+    ),
+    "too short a loop for a tile, nax": (
+        Edit("loops/nax.h", "first_row + 31", "first_row + 30"),
+        *("nax", HEIGHTS, WRONG),
+    ),
     "columns past the end stored": (
-        Edit("matmul/tile.h", " || at >= columns", ""),
+        Edit("matmul/tile.h", " || first_column + column >= N", ""),
         *("simdgroup", COLUMNS, "out of bounds|race"),
     ),
     "offset of the weights in 32 bits": (
         Edit(
             "matmul/matrix.h",
-            "row_in_all * size_t(length / 8 * F::kBits)",
-            "int(row_in_all) * (length / 8 * F::kBits)",
+            "row_in_all * size_t(row_bytes<F>())",
+            "int(row_in_all) * row_bytes<F>()",
         ),
         *("nax", FAR, "out of bounds"),
     ),
@@ -74,8 +92,9 @@ MUTATIONS = {
             *(engine, test, "race|unwritten memory"),
         )
         for file, engine, test, barriers in [
-            ("engines/nax.h", "nax", K_TAIL, 2),
-            ("engines/staged.h", "simdgroup", K_TAIL, 2),
+            ("loops/nax.h", "nax", K_TAIL, 2),
+            ("loops/simdgroup.h", "simdgroup", K_TAIL, 2),
+            ("loops/staged.h", "simdgroup", UNTRANSPOSED, 2),
             ("gemm.metal", "nax", COLUMNS, 1),
             ("gemv.metal", "nax", COLUMNS, 1),
             ("sort.metal", "nax", SORT, 1),

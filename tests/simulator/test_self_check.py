@@ -23,9 +23,9 @@ from mlx_moe._self_check.sample import Sample
 from .planting import Edit
 
 # Each fault, in one engine's file or in the epilogue that both share.
-NAX, SIMDGROUP, SHARED = "engines/nax.h", "engines/simdgroup.h", "matmul/tile.h"
-NAX_IS_WRONG = Edit(NAX, "strips[i].frag_at(0, j)[e + 1]", "strips[i].frag_at(0, j)[e]")
-SIMDGROUP_IS_WRONG = Edit(SIMDGROUP, "two[1]", "two[0]")
+NAX, SIMDGROUP, SHARED = "loops/nax.h", "loops/simdgroup.h", "matmul/tile.h"
+NAX_IS_WRONG = Edit(NAX, "sums[e + 1]", "sums[e]")
+SIMDGROUP_IS_WRONG = Edit(SIMDGROUP, "sums[m][n].y", "sums[m][n].x")
 
 
 def broken(file):
@@ -40,7 +40,7 @@ class Mac:
         self.nax_threads = 1024
 
     def __call__(self, given):
-        if "NaxEngine" in given.entry and given.threads > self.nax_threads:
+        if "NaxLoop" in given.entry and given.threads > self.nax_threads:
             raise RuntimeError(f"this GPU gives it {self.nax_threads} threads")
         execute(Launch.of(given))
         self.entries.append(given.entry)
@@ -62,7 +62,7 @@ class Mac:
         self.entries.clear()
         mx.eval(y)
         entries = " ".join(self.entries)
-        return "nax" if "NaxEngine" in entries else "simdgroup" if entries else "stock"
+        return "nax" if "NaxLoop" in entries else "simdgroup" if entries else "stock"
 
 
 @pytest.fixture
@@ -107,7 +107,7 @@ def warnings_seen():
 def test_sound_kernels_are_checked_once_and_in_silence(mac, matmul):
     with mac.choosing(), warnings_seen() as seen:
         y = matmul()
-        assert any("NaxEngine" in entry for entry in mac.entries)
+        assert any("NaxLoop" in entry for entry in mac.entries)
         mac.entries.clear()
         matmul()
         assert mac.entries == []
@@ -123,7 +123,7 @@ def test_sound_kernels_are_checked_once_and_in_silence(mac, matmul):
         ([NAX_IS_WRONG], ["differs from the CPU's"], "simdgroup"),
         ([broken(NAX), SIMDGROUP_IS_WRONG], ["does not compile", "differs"], "stock"),
         ([broken("sort.metal")], ["does not compile"], "stock"),
-        ([Edit(SHARED, "row >= rows", "row >= rows - 1")], None, "stock"),
+        ([Edit(SHARED, "row < rows}", "row < rows - 1}")], None, "stock"),
     ],
     ids=["nax broken", "nax wrong", "both fail", "shared kernel broken", "last row missing"],
 )
@@ -226,10 +226,13 @@ def test_a_fault_in_any_branch_is_found(mac, plant, rng, name):
             call()
 
 
-@pytest.mark.parametrize(("bm", "bn", "bk"), [(8, 32, 32), (128, 128, 128)])
-def test_samples_have_whole_and_ragged_tiles(rng, bm, bn, bk):
+@pytest.mark.parametrize("name", ["simdgroup-8x128-band8", "nax-128x64x128-band32"])
+def test_samples_have_whole_and_ragged_tiles(rng, name):
+    tiles = _ext.candidate_tiles(_ext.EngineKind[name.partition("-")[0]], mx.bfloat16, True)
+    tile = next(tile for tile in tiles if str(tile) == name)
+    bm, bn, bk = tile.bm, tile.bn, tile.bk or 64
     layer, (x, ids, weights) = problems.layer(rng, 4, 512, 512), problems.routed(rng, 1, 2, 4, 512)
-    plan = _ext.Plan(_ext.Tile(_ext.Loop.simdgroup, bm, bn, bk))
+    plan = _ext.Plan(tile)
     arguments = x, ids, weights, *layer.values(), (1, 0.0, 1.0), None, None, False
     first = next(iter(trial.SAMPLERS["expert_mlp"](Sample("expert_mlp", arguments, plan), True)))
     x, ids, _, _, up, down = first.arguments[:6]
@@ -238,7 +241,8 @@ def test_samples_have_whole_and_ragged_tiles(rng, bm, bn, bk):
     n, hidden, k = down.weight.shape[1], up.weight.shape[1], x.shape[1]
     assert n > bn and n % bn and hidden > max(bn, 2 * bk) and k > 2 * bk
     # A row is a whole number of groups of 64.
-    assert bk <= 64 or (k % bk and hidden % bk and hidden % bn)
+    assert bk <= 64 or (k % bk and hidden % bk)
+    assert bn <= 64 or hidden % bn
 
 
 @pytest.mark.parametrize("error", [AssertionError(), MemoryError(), KeyError("size")], ids=repr)

@@ -22,14 +22,16 @@ def kind_of(name):
     return name.removeprefix("sim:").partition(":")[0]
 
 
-def tiles(name, dtype=mx.bfloat16, transpose=True):
+def tiles(name, dtype=mx.bfloat16, transpose=True, *, every=False):
+    """The tiles that the planner picks, and then perhaps those that only a tuner does."""
     if kind_of(name) in ("cpu", "stock"):
         return [None]
-    return _ext.candidate_tiles(_ext.EngineKind[kind_of(name)], dtype, transpose)
+    kind = _ext.EngineKind[kind_of(name)]
+    return _ext.candidate_tiles(kind, dtype, transpose, defaults_only=not every)
 
 
-def most_tiles(name):
-    return max(len(tiles(name, dtype)) for dtype in (mx.bfloat16, mx.float32))
+def most_tiles(name, every):
+    return max(len(tiles(name, dtype, every=every)) for dtype in (mx.bfloat16, mx.float32))
 
 
 @dataclass
@@ -74,14 +76,15 @@ class Rung:
 
     target: Target
     rung: int
+    every: bool
 
     def exists(self, dtype=mx.bfloat16, transpose=True):
-        return self.rung < len(tiles(self.target.name, dtype, transpose))
+        return self.rung < len(tiles(self.target.name, dtype, transpose, every=self.every))
 
     def __call__(self, dtype=mx.bfloat16, transpose=True, **plan):
         if not self.exists(dtype, transpose):
             pytest.skip("this engine has fewer tiles for this type and layout")
-        tile = tiles(self.target.name, dtype, transpose)[self.rung]
+        tile = tiles(self.target.name, dtype, transpose, every=self.every)[self.rung]
         return nullcontext() if tile is None else _engines.planned(_ext.Plan(tile, **plan))
 
 

@@ -30,40 +30,48 @@ struct LoopChooser {
   Scratch& scratch;
   Body body;
 
-  void run() const {
-    if (!matmul.transpose) return run_untransposed();
+  // False, with nothing multiplied, if the rows have to be invariant and need different loops.
+  bool run() const {
+    if (!matmul.transpose) return run_untransposed(), true;
 #if MOE_BYTE_DOT
-    if (matmul.int8_activations && try_bytes()) return;
+    if (matmul.int8_activations && try_bytes()) return true;
 #endif
 #if MOE_SHORT_DOT
-    if (try_shorts()) return;
+    if (suits_shorts()) {
+      if (try_shorts()) return true;
+      if (matmul.is_invariant && batch.rows > 1 && format.bits <= kMostShiftedBits) return false;
+    }
 #endif
-    run_floats();
+    return run_floats(), true;
   }
 
+  // An invariant row takes the loop that it would take alone.
+  bool has_more_rows_than(int limit) const { return !matmul.is_invariant && batch.rows > limit; }
+
   bool only_panels_pair() const {
-    return kLanes == 16 && matmul.x_type == Element::bfloat16 && format.bits > kMostTableBits;
+    return kLanes == 16 && matmul.x_type == Element::bfloat16 && format.bits > kMostTableBits &&
+           format.bits < 32;
   }
 
   void run_untransposed() const {
-    if (batch.rows > (only_panels_pair() ? 2 : 3)) return run_panels();
-    with_decoder(format,
-                 [&]<typename Decoder>(Decoder) { body(Gevm<Decoder>(matmul, batch, scratch)); });
+    if (has_more_rows_than(only_panels_pair() ? 2 : 3)) return run_panels();
+    with_decoder(format, [&]<typename D>(D) { body(Gevm<D>(matmul, batch, scratch)); });
   }
 
   void run_floats() const {
     // Panels pay sooner where only they can use the faster multiplier, or registers are few.
     const bool pay_sooner = only_panels_pair() || kRegisters == 16;
-    if (batch.rows > (pay_sooner ? kRowsPerPass : 2 * kRowsPerPass)) return run_panels();
-    with_decoder(format, [&]<typename Decoder>(Decoder) {
-      with_dot<(Decoder::kBits <= kMostTableBits)>(matmul.x_type, [&]<typename Dot>(Dot) {
-        body(Gemv<Decoder, Dot>(matmul, batch, format, scratch));
+    if (has_more_rows_than(pay_sooner ? kRowsPerPass : 2 * kRowsPerPass)) return run_panels();
+    with_decoder(format, [&]<typename D>(D) {
+      with_dot<(D::kBits <= kMostTableBits)>(matmul.x_type, [&]<typename Dot>(Dot) {
+        body(Gemv<D, Dot>(matmul, batch, format, scratch));
       });
     });
   }
 
   void run_panels() const {
-    with_dot<true>(matmul.x_type,
+    // A lane of float32 codes holds too few for a pair.
+    with_dot<true>(format.bits < 32 ? matmul.x_type : Element::float32,
                    [&]<typename Dot>(Dot) { body(Gemm<Dot>(matmul, batch, scratch)); });
   }
 
@@ -76,27 +84,37 @@ struct LoopChooser {
 
 #if MOE_BYTE_DOT
   bool try_bytes() const {
-    const bool whole_bytes = format.bits == 8 && ByteDot::kTakesWholeBytes;
-    if (format.code != Code::integer || !(format.bits == 4 || whole_bytes)) return false;
-    if (batch.rows > kRowsPerPass) return try_loop<IntegerGemm<ByteDot>>();
-    if constexpr (ByteDot::kTakesWholeBytes) {
-      if (whole_bytes) return try_loop<Gemv<IntegerDecoder<8>, ByteDot>>();
-    }
-    return try_loop<Gemv<IntegerDecoder<4>, ByteDot>>();
+    bool done = false;
+    with_decoder(format, [&]<typename D>(D) {
+      if constexpr (D::kIsUnsigned &&
+                    (D::kBits == 4 || (D::kBits == 8 && ByteDot::kTakesWholeBytes))) {
+        done = has_more_rows_than(kRowsPerPass) ? try_loop<IntegerGemm<ByteDot>>()
+                                                : try_loop<Gemv<D, ByteDot>>();
+      }
+    });
+    return done;
   }
 #endif
 
 #if MOE_SHORT_DOT
+  static constexpr int kMostShiftedBits = 4;
+
+  bool suits_shorts() const {
+    bool has_shorts = false;
+    with_decoder(format,
+                 [&]<typename D>(D) { has_shorts = requires { D::template shorts<0>(Words{}); }; });
+    return has_shorts && matmul.x_type != Element::float32;
+  }
+
   // The shifted loop beats float32 only on decoding, which rows share. Panels cannot shift, and
   // there float16's longer significand would leave too many outliers.
   bool try_shorts() const {
-    if (matmul.x_type == Element::float32 || format.code == Code::e4m3) return false;
-    if (batch.rows >= kRowsPerPass)
+    if (has_more_rows_than(kRowsPerPass - 1))
       return matmul.x_type == Element::bfloat16 && try_loop<IntegerGemm<ShortDot>>();
     bool done = false;
-    with_decoder(format, [&]<typename Decoder>(Decoder) {
-      if constexpr (Decoder::kBits <= 4)
-        done = batch.rows <= kMostShiftedRows && try_loop<Gemv<Decoder, ShiftedDot>>();
+    with_decoder(format, [&]<typename D>(D) {
+      if constexpr (D::kBits <= kMostShiftedBits && requires { D::template shorts<0>(Words{}); })
+        done = !has_more_rows_than(kMostShiftedRows) && try_loop<Gemv<D, ShiftedDot>>();
     });
     return done;
   }

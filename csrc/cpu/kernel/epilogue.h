@@ -10,9 +10,9 @@ namespace {
 void add_scale_and_bias(const Task& task, const Projection& projection, const Batch& batch,
                         Sums sums, Scratch& scratch) {
   const MatrixParams& params = projection.params;
-  if (!params.has_global_scale && params.bias_type == Element::none) return;
-  const float scale = params.has_global_scale == kScalePerExpert
-                          ? projection.matrix.global_scale[batch.expert] / kGlobalScaleUnit
+  if (params.column_scale == ColumnScale::none && params.bias_type == Element::none) return;
+  const float scale = params.column_scale == ColumnScale::per_expert
+                          ? projection.matrix.column_scales[batch.expert] / kGlobalScaleUnit
                           : 1.0f;
   float* bias = reserve<float>(scratch, Scratch::row, 2 * sums.stride);
   float* scales = bias + sums.stride;
@@ -21,11 +21,17 @@ void add_scale_and_bias(const Task& task, const Projection& projection, const Ba
     store(scales + column, splat(scale));
   }
   const int64_t first = int64_t(batch.expert) * task.matmul->params.N + task.first_column;
-  if (params.has_global_scale == kScalePerColumn) {
-    widen(scales, projection.matrix.global_scale, Element::float32, first, task.columns);
+  if (params.column_scale == ColumnScale::per_column) {
+    widen(scales, projection.matrix.column_scales, Element::float32, first, task.columns);
   }
   if (params.bias_type != Element::none) {
-    widen(bias, projection.matrix.bias, params.bias_type, first, task.columns);
+    const int64_t stride = params.bias_stride;
+    const int64_t at =
+        int64_t(batch.expert) * params.bias_expert_stride + task.first_column * stride;
+    if (stride == 1) widen(bias, projection.matrix.bias, params.bias_type, at, task.columns);
+    for (int column = 0; stride != 1 && column < task.columns; ++column) {
+      bias[column] = widen_one(projection.matrix.bias, params.bias_type, at + column * stride);
+    }
   }
   for (int row = 0; row < batch.rows; ++row) {
     for (int column = 0; column < task.columns; column += kLanes) {
@@ -36,18 +42,20 @@ void add_scale_and_bias(const Task& task, const Projection& projection, const Ba
 }
 
 // Leaves the result in `up`.
+template <typename Function>
 void activate_row(const Task& task, const float* gate, float* up) {
   const ActivationParams params = task.matmul->params.activation;
-  constexpr int kKinds = int(Activation::relu2) + 1;
-  with_constant<kKinds>(int(task.matmul->activation) + 1, [&](auto number) {
-    constexpr Activation kKind = Activation(number - 1);
-    for (int column = 0; column < task.columns; column += kLanes) {
-      const Floats first = load<Floats>((gate ? gate : up) + column);
-      const Floats second = gate ? load<Floats>(up + column) : splat(1.0f);
-      store(up + column, activate<kKind, VectorMath>(first, second, params));
-    }
-  });
+  for (int column = 0; column < task.columns; column += kLanes) {
+    const Floats first = load<Floats>((gate ? gate : up) + column);
+    const Floats second = gate ? load<Floats>(up + column) : splat(1.0f);
+    store(up + column, Function::template of<VectorMath>(first, second, params));
+  }
 }
+
+#define MOE_ROW_FUNCTION(name) activate_row<activation::name>,
+constexpr void (*kActivateRow[])(const Task&, const float*,
+                                 float*) = {MOE_ACTIVATIONS(MOE_ROW_FUNCTION)};
+#undef MOE_ROW_FUNCTION
 
 void write_row(const Task& task, int64_t output, const float* values) {
   const Matmul& matmul = *task.matmul;
@@ -59,7 +67,7 @@ void write_row(const Task& task, int64_t output, const float* values) {
 void finish_batch(const Task& task, const Batch& batch, Sums gate, Sums up, Sums totals,
                   Scratch& scratch) {
   const Matmul& matmul = *task.matmul;
-  const Element weight_type = matmul.params.weight_type;
+  const Element row_scale_type = matmul.params.row_scale_type;
   const int columns = task.columns;
   add_scale_and_bias(task, *task.up, batch, up, scratch);
   if (task.gate) add_scale_and_bias(task, *task.gate, batch, gate, scratch);
@@ -67,10 +75,10 @@ void finish_batch(const Task& task, const Batch& batch, Sums gate, Sums up, Sums
     const int slot = batch.slots[row];
     float* values = up.at(row, 0);
     if (task.gate || matmul.activation != Activation::identity) {
-      activate_row(task, task.gate ? gate.at(row, 0) : nullptr, values);
+      kActivateRow[int(matmul.activation)](task, task.gate ? gate.at(row, 0) : nullptr, values);
     }
-    const bool weighted = weight_type != Element::none;
-    const float weight = weighted ? widen_one(matmul.weights, weight_type, slot) : 1.0f;
+    const bool weighted = row_scale_type != Element::none;
+    const float weight = weighted ? widen_one(matmul.row_scales, row_scale_type, slot) : 1.0f;
     if (totals.values) {
       float* total = totals.at(slot / matmul.params.slots_per_output - task.first_output, 0);
       for (int i = 0; i < columns; i += kLanes) {

@@ -42,7 +42,7 @@ class Gemm {
 
   void multiply_transposed(const Task& task, const WeightRows& w_rows, const WeightRows& next,
                            Sums sums, Scratch& scratch) const {
-    decltype(&decode_transposed<E2m1Decoder, Dot>) decode = nullptr;
+    void (*decode)(const Block&, const ScalesByGroup&, int, int, Words*) = nullptr;
     with_decoder(w_rows.format(), [&]<typename D>(D) { decode = decode_transposed<D, Dot>; });
     const int step_bytes = kPanelColumns * Dot::kDepth * w_rows.format().bits / 8;
 
@@ -60,7 +60,7 @@ class Gemm {
 
   void multiply_untransposed(const Task& task, const WeightRows& w_rows, Sums sums,
                              Scratch& scratch) const {
-    decltype(&decode_untransposed<E2m1Decoder, Dot>) decode = nullptr;
+    void (*decode)(const Block&, int, int, int, Words*) = nullptr;
     with_decoder(w_rows.format(), [&]<typename D>(D) { decode = decode_untransposed<D, Dot>; });
     const int into_group = task.first_column % w_rows.format().group;
     Words panel[kPanelSteps * kPanelVectors];

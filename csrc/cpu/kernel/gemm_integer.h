@@ -18,7 +18,7 @@ class IntegerGemm {
         step_(integer_step(format)),
         tiling_(rows_),
         x_(rows_, K_, scratch),
-        outliers_(kExact<Dot> ? int64_t(rows_) * K_ / kElementsPerOutlier : 0, scratch) {
+        outliers_(kExact<Dot> ? int64_t(rows_) * K_ / kElementsPerOutlier : 0, K_, scratch) {
     const int64_t groups = K_ / group_;
     x_groups_ = reserve<XGroup>(scratch, Scratch::x_sums, groups * rows_);
     IntegerRow<Dot> integers(K_, format, scratch);
@@ -45,7 +45,7 @@ class IntegerGemm {
                 Scratch& scratch) const {
     std::memset(sums.values, 0, sizeof(float) * rows_ * sums.stride);
     const int step_bytes = kPanelColumns * Dot::kDepth * w_rows.format().bits / 8;
-    decltype(&unpack_transposed<E2m1Decoder, Dot>) unpack = nullptr;
+    void (*unpack)(const Block&, int, int, Words*) = nullptr;
     with_decoder(w_rows.format(), [&]<typename D>(D) {
       if constexpr (requires { D::template bytes<0>(Words{}); }) unpack = unpack_transposed<D, Dot>;
     });

@@ -13,7 +13,7 @@ namespace {
 // So many rows share one pass of the decoder. More would not fit in the registers.
 constexpr int kRowsPerPass = kLanes == 16 ? 5 : 4, kMostShiftedRows = 2;
 
-template <typename Decoder, typename Dot>
+template <typename D, typename Dot>
 class Gemv {
  public:
   Gemv(const Matmul& matmul, const Batch& batch, const Format& format, Scratch& scratch)
@@ -23,7 +23,8 @@ class Gemv {
         group_vectors_(divide_up(divide_up(K_, format.group), kLanes)),
         row_vectors_((chunks_ * kOperands + group_vectors_) | 1),
         x_(reserve<Words>(scratch, Scratch::x, row_vectors_ * rows_)),
-        outliers_(kShifted<Dot> ? rows_ * (chunks_ / kChunksPerOutlier + 1) : 0, scratch) {
+        outliers_(kShifted<Dot> ? rows_ * most_outliers() : 0,
+                  matmul.is_invariant ? most_outliers() : K_, scratch) {
     if constexpr (kInteger<Dot>) {
       arrange_integers(matmul, batch, format, scratch);
     } else {
@@ -55,12 +56,12 @@ class Gemv {
   static constexpr int kBlockRows = kLanes == 16 ? kLanes : kColumnStep;
   static constexpr int kChunksPerOutlier = 2;  // With more outliers, float32 is faster.
 
-  static constexpr int kChunk = Decoder::kChunk, kPerLane = Decoder::kPerLane;
+  static constexpr int kChunk = D::kChunk, kPerLane = D::kPerLane;
   static constexpr int kSteps = kPerLane / Dot::kDepth;
   // Where steps outnumber the vectors that a chunk fills as bytes, a shift picks one byte of two.
   static constexpr int kByteVectors = kPerLane / 4;
   static constexpr int kParts = 1 + kShifted<Dot>;
-  static constexpr bool kAmplified = Dot::kDepth == 1 && requires { Decoder::gain(0); };
+  static constexpr bool kAmplified = Dot::kDepth == 1 && requires { D::gain(0); };
   // A chunk of x has kParts operands for each step and, if it is integer, its lanes' units.
   static constexpr int kOperands = kSteps * kParts + kInteger<Dot>;
 
@@ -68,15 +69,18 @@ class Gemv {
   template <int J>
   static MOE_INLINE Words weights(Words codes) {
     if constexpr (kInteger<Dot>) {
-      return Decoder::template bytes<J % kByteVectors>(codes);
+      return D::template bytes<J % kByteVectors>(codes);
     } else if constexpr (Dot::kDepth == 2) {
-      return Dot::template look_up<Decoder>(Decoder::split_evenly(codes) >> J * Decoder::kBits);
+      return Dot::template look_up<D>(D::split_evenly(codes) >> J * D::kBits);
     } else if constexpr (kAmplified) {
-      return Words(Decoder::template amplified<J>(codes));
+      return Words(D::template amplified<J>(codes));
     } else {
-      return Words(Decoder::template value<J>(codes));
+      return Words(D::template value<J>(codes));
     }
   }
+
+  // In one row.
+  int64_t most_outliers() const { return chunks_ / kChunksPerOutlier + 1; }
 
   // For each lane, its group less that of its chunk's first code.
   static MOE_INLINE Ints lane_groups(int group_shift) {
@@ -94,12 +98,12 @@ class Gemv {
         deal(values + k, dealt);
         MOE_UNROLL
         for (int j = 0; j < kSteps; ++j) {
-          if constexpr (kAmplified) dealt[j] *= 1.0f / Decoder::gain(j);
+          if constexpr (kAmplified) dealt[j] *= 1.0f / D::gain(j);
           const Floats pair[2] = {dealt[j], dealt[(j + kSteps) % kPerLane]};
           *target++ = Dot::operand(pair);
         }
       }
-      for (int64_t i = 0; Decoder::kHasBias && i < group_vectors_; ++i) {
+      for (int64_t i = 0; D::kHasBias && i < group_vectors_; ++i) {
         *target++ = Words(group_sums(values, i * kLanes * group, group));
       }
     }
@@ -167,23 +171,23 @@ class Gemv {
       MOE_UNROLL
       for (int l = 0; l < kWeightRows; ++l) {
         ahead.prefetch_scales(w_row + l);
-        if (Decoder::kHasBias)
+        if (D::kHasBias)
           add_biases(total[l], first_biases + (w_row + l) * groups, groups, x_sums, x_stride);
       }
 
       const auto add_next_chunk = [&](int64_t k, auto trim) MOE_LAMBDA {
         Words chunk[kWeightRows];
-        Floats scale[kWeightRows];
+        Floats scale[kWeightRows] = {};
         MOE_UNROLL
         for (int l = 0; l < kWeightRows; ++l) {
-          if (l == 0 || kWeightRows * Decoder::kChunkBytes > kCacheLine)
-            prefetch<Cache::first>(wanted);
-          wanted += Decoder::kChunkBytes;
-          chunk[l] = trim(Decoder::load_chunk(codes + l * row_bytes));
-          scale[l] = trim(spread(scales + l * groups + (k >> group_shift), lane_group));
+          if (l == 0 || kWeightRows * D::kChunkBytes > kCacheLine) prefetch<Cache::first>(wanted);
+          wanted += D::kChunkBytes;
+          chunk[l] = trim(D::load_chunk(codes + l * row_bytes));
+          if (D::kHasScale)
+            scale[l] = trim(spread(scales + l * groups + (k >> group_shift), lane_group));
         }
         add_chunk(total, chunk, scale, x, x_stride);
-        codes += Decoder::kChunkBytes;
+        codes += D::kChunkBytes;
         x += kOperands;
       };
       for (int64_t k = 0; k < whole; k += kChunk)
@@ -230,15 +234,14 @@ class Gemv {
     for (int i = 0; i < WeightRows * Rows; ++i) {
       const int l = i / Rows, r = i % Rows;
       const Floats sum = __builtin_convertvector(partial[l][r], Floats);
-      total[l][r] +=
-          (kInteger<Dot> ? sum * Floats(x[r * x_stride + kOperands - 1]) : sum) * scale[l];
+      const Floats unscaled = kInteger<Dot> ? sum * Floats(x[r * x_stride + kOperands - 1]) : sum;
+      total[l][r] += D::kHasScale ? unscaled * scale[l] : unscaled;
     }
   }
 
   void add_outliers(const Block& block, int64_t first, Sums sums) const {
     for (const Outlier& outlier : outliers_) {
-      const int64_t bit = int64_t(outlier.k) * Decoder::kBits,
-                    group = outlier.k >> block.group_shift;
+      const int64_t bit = int64_t(outlier.k) * D::kBits, group = outlier.k >> block.group_shift;
       const auto by_w_row = [&](const float* values) MOE_LAMBDA {
         return vector_of<Floats>([&](int64_t w_row) MOE_LAMBDA {
           return values[(first + w_row) * block.groups + group];
@@ -247,8 +250,8 @@ class Gemv {
       const Words codes = vector_of<Words>([&](int w_row) MOE_LAMBDA {
         return load<uint32_t>(block.codes + (first + w_row) * block.row_bytes + bit / 8);
       });
-      const Floats w = weight<Decoder, 0>(codes >> uint32_t(bit % 8), by_w_row(block.scales),
-                                          by_w_row(block.biases));
+      const Floats w =
+          weight<D, 0>(codes >> uint32_t(bit % 8), by_w_row(block.scales), by_w_row(block.biases));
       float* target = sums.at(outlier.row, first);
       store(target, load<Floats>(target) + outlier.value * w);
     }

@@ -8,7 +8,7 @@
 namespace moe::cpu {
 namespace {
 
-template <typename Decoder>
+template <typename D>
 class Gevm {
  public:
   Gevm(const Matmul& matmul, const Batch& batch, Scratch& scratch)
@@ -42,7 +42,7 @@ class Gevm {
   }
 
  private:
-  static constexpr int kChunk = Decoder::kChunk, kPerLane = Decoder::kPerLane;
+  static constexpr int kChunk = D::kChunk, kPerLane = D::kPerLane;
   static constexpr int kBand = 16;
 
   float* x_at(int row, int64_t k) const { return x_ + int64_t(row) * K_ + k; }
@@ -52,16 +52,15 @@ class Gevm {
     for (int chunk = 0; chunk < chunks; ++chunk, dealt += kPerLane) {
       const int column = into_group + chunk * kChunk, group = column >> block.group_shift;
       const Ints lane_group = ((column + kLaneNumbers * kPerLane) >> block.group_shift) - group;
-      const uint8_t* codes = block.codes + chunk * Decoder::kChunkBytes;
+      const uint8_t* codes = block.codes + chunk * D::kChunkBytes;
       Floats band[kPerLane] = {};
       for (int64_t w_row = 0, at = group; w_row < depth; ++w_row, at += block.groups) {
         prefetch<Cache::second>(uintptr_t(codes) + (w_row + kBand) * block.row_bytes);
-        const Words fields = Decoder::load_chunk(codes + w_row * block.row_bytes);
+        const Words fields = D::load_chunk(codes + w_row * block.row_bytes);
         const Floats scale = spread(block.scales + at, lane_group);
         const Floats bias = spread(block.biases + at, lane_group);
-        unrolled<kPerLane>([&](auto j) MOE_LAMBDA {
-          band[j] += x[w_row] * weight<Decoder, j>(fields, scale, bias);
-        });
+        unrolled<kPerLane>(
+            [&](auto j) MOE_LAMBDA { band[j] += x[w_row] * weight<D, j>(fields, scale, bias); });
       }
       MOE_UNROLL
       for (int j = 0; j < kPerLane; ++j) dealt[j] += band[j];

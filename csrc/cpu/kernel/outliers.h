@@ -15,8 +15,10 @@ struct Outlier {
 class Outliers {
  public:
   // `most` is the count beyond which float32 would be faster for all of x.
-  Outliers(int64_t most, Scratch& scratch)
-      : most_(most), list_(reserve<Outlier>(scratch, Scratch::outliers, 2 * most)) {}
+  Outliers(int64_t most, int64_t most_per_row, Scratch& scratch)
+      : most_(most),
+        most_per_row_(most_per_row),
+        list_(reserve<Outlier>(scratch, Scratch::outliers, 2 * most)) {}
 
   bool too_many() const { return count_ > most_; }
   Outlier* begin() const { return list_; }
@@ -31,7 +33,7 @@ class Outliers {
         if (count < most_) list_[count] = {row, k, values[k]};
       }
     }
-    count_ = count;
+    count_ = count - count_ > most_per_row_ ? most_ + 1 : count;
   }
 
   // Afterwards, the outliers from k on start at from(k). Neighbours are then of different rows, and
@@ -49,7 +51,7 @@ class Outliers {
   const Outlier* from(int64_t k) const { return list_ + starts_[k]; }
 
  private:
-  int64_t most_, count_ = 0;
+  int64_t most_, most_per_row_, count_ = 0;
   Outlier* list_;
   int* starts_ = nullptr;
 };

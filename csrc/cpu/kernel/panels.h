@@ -48,75 +48,72 @@ struct ScalesByGroup {
 // For weight rows that are columns: fills the panel for [start, start + depth) with operand(codes,
 // vector, k, step). The lanes of `codes` run along that vector's weight rows, and start at code k.
 // Transposing codes that are still packed takes a fraction of the shuffles that their values would.
-template <typename Decoder, typename Dot, typename Operand>
+template <typename D, typename Dot, typename Operand>
 MOE_INLINE void fill_transposed(const Block& block, int start, int depth, Words* __restrict panel,
                                 Operand operand) {
   const int64_t row_bytes = block.row_bytes;
-  const uint8_t* codes = block.codes + int64_t(start) * Decoder::kBits / 8;
-  for (int k = 0; k < depth; k += Decoder::kChunk, codes += Decoder::kChunkBytes) {
+  const uint8_t* codes = block.codes + int64_t(start) * D::kBits / 8;
+  for (int k = 0; k < depth; k += D::kChunk, codes += D::kChunkBytes) {
     Words squares[kPanelVectors][kLanes];
     MOE_UNROLL
     for (int v = 0; v < kPanelVectors; ++v) {
       Words square[kLanes];
       MOE_UNROLL
       for (int i = 0; i < kLanes; ++i)
-        square[i] = Decoder::load_chunk(codes + (v * kLanes + i) * row_bytes);
+        square[i] = D::load_chunk(codes + (v * kLanes + i) * row_bytes);
       transpose(square);
       MOE_UNROLL
       for (int i = 0; i < kLanes; ++i) squares[v][i] = square[i];
     }
-    const int real = lesser(kLanes, (depth - k) / Decoder::kPerLane);
+    const int real = lesser(kLanes, (depth - k) / D::kPerLane);
 #pragma GCC unroll 1
     for (int i = 0; i < real; ++i) {
       // Stores set the pace, and are faster in order.
-      unrolled<Decoder::kPerLane / Dot::kDepth>([&](auto step) MOE_LAMBDA {
+      unrolled<D::kPerLane / Dot::kDepth>([&](auto step) MOE_LAMBDA {
         MOE_UNROLL
         for (int v = 0; v < kPanelVectors; ++v)
-          *panel++ = operand(squares[v][i], v, start + k + i * Decoder::kPerLane, step);
+          *panel++ = operand(squares[v][i], v, start + k + i * D::kPerLane, step);
       });
     }
   }
 }
 
-template <typename Decoder, typename Dot>
+template <typename D, typename Dot>
 void decode_transposed(const Block& block, const ScalesByGroup& by_group, int start, int depth,
                        Words* __restrict panel) {
   const int group_shift = block.group_shift;
   const Floats *scales = by_group.scales, *biases = by_group.biases;
   const int64_t stride = by_group.stride;
-  fill_transposed<Decoder, Dot>(
+  fill_transposed<D, Dot>(
       block, start, depth, panel, [&](Words codes, int vector, int k, auto step) MOE_LAMBDA {
         const int64_t at = vector * stride + (k >> group_shift);
         Floats values[Dot::kDepth];
         unrolled<Dot::kDepth>([&](auto i) MOE_LAMBDA {
-          values[i] =
-              weight<Decoder, decltype(step)() * Dot::kDepth + i>(codes, scales[at], biases[at]);
+          values[i] = weight<D, decltype(step)() * Dot::kDepth + i>(codes, scales[at], biases[at]);
         });
         return Dot::operand(values);
       });
 }
 
 // The bare codes as integers.
-template <typename Decoder, typename Dot>
+template <typename D, typename Dot>
 void unpack_transposed(const Block& block, int start, int depth, Words* __restrict panel) {
-  fill_transposed<Decoder, Dot>(block, start, depth, panel,
-                                [](Words codes, int, int, auto step) MOE_LAMBDA {
-                                  return integers<Decoder, Dot::kDepth, step>(codes);
-                                });
+  fill_transposed<D, Dot>(block, start, depth, panel,
+                          [](Words codes, int, int, auto step)
+                              MOE_LAMBDA { return integers<D, Dot::kDepth, step>(codes); });
 }
 
 // For weight rows that run along the columns: `depth` weight rows, from `column` of the block on.
 // The block itself starts `into_group` codes into its first group.
-template <typename Decoder, typename Dot>
+template <typename D, typename Dot>
 void decode_untransposed(const Block& block, int into_group, int column, int depth,
                          Words* __restrict panel) {
-  const uint8_t* codes = block.codes + column * Decoder::kBits / 8;
+  const uint8_t* codes = block.codes + column * D::kBits / 8;
   const auto decode = [&](auto vector, int w_row) MOE_LAMBDA {
     const int group = (into_group + column + vector * kLanes) >> block.group_shift;
     const int at = w_row * block.groups + group;
-    const Words fields =
-        load_fields<Decoder::kBits, vector * kLanes>(codes + w_row * block.row_bytes);
-    return weight<Decoder, 0>(fields, splat(block.scales[at]), splat(block.biases[at]));
+    const Words fields = load_fields<D::kBits, vector * kLanes>(codes + w_row * block.row_bytes);
+    return weight<D, 0>(fields, splat(block.scales[at]), splat(block.biases[at]));
   };
   for (int w_row = 0; w_row < depth; w_row += Dot::kDepth, panel += kPanelVectors) {
     unrolled<kPanelVectors>([&](auto vector) MOE_LAMBDA {

@@ -8,7 +8,7 @@ namespace moe::cpu {
 namespace {
 
 bool same_codes_and_groups(const Format& a, const Format& b) {
-  return a.code == b.code && a.bits == b.bits && a.group == b.group;
+  return a.codes == b.codes && a.bits == b.bits && a.group == b.group;
 }
 
 Sums reserve_sums(const Task& task, int rows, Scratch::Use use, Scratch& scratch) {
@@ -36,7 +36,11 @@ void run_batch(const Task& task, const Batch& batch, int next_expert, Sums total
         loop.multiply(task, w_rows[done], w_rows[done + 1], sums[done], scratch);
       }
     };
-    LoopChooser<decltype(multiply)>{matmul, batch, format, scratch, multiply}.run();
+    if (LoopChooser<decltype(multiply)>{matmul, batch, format, scratch, multiply}.run()) continue;
+    for (int row = 0; row < batch.rows; ++row) {
+      run_batch(task, {batch.expert, 1, batch.slots + row}, next_expert, totals, scratch);
+    }
+    return;
   }
   finish_batch(task, batch, sums[1], sums[0], totals, scratch);
 }

@@ -11,7 +11,8 @@ class VectorMath {
  public:
   static MOE_INLINE Floats divide(Floats a, Floats b) { return a / b; }
 
-  // Gives infinity from 88.4 on, and never less than exp(-86): activations only add it to one.
+  // Gives infinity from 88.4 on, and never less than exp(-86): that is as good as zero to an
+  // activation.
   static MOE_INLINE Floats exp(Floats x) {
     const Split e = split_exp(at_least(at_most(x, 89.0f), -86.0f));
     return e.power * (e.rest + 1.0f);

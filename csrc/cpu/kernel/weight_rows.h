@@ -64,8 +64,10 @@ class WeightRows {
     const MatmulParams& p = matmul.params;
     count_ = matmul.transpose ? p.N : p.K;
     length_ = matmul.transpose ? p.K : p.N;
-    row_bytes_ = int64_t(length_) * format().bits / 8;
-    total_bytes_ = int64_t(matmul.slots.p.experts) * count_ * row_bytes_;
+    own_bytes_ = int64_t(length_) * format().bits / 8;
+    row_bytes_ = own_bytes_ * params_.row_step;
+    expert_bytes_ = own_bytes_ * params_.expert_rows;
+    total_bytes_ = (matmul.slots.p.experts - 1) * expert_bytes_ + span(count_);
     group_shift_ = __builtin_ctz(format().group);
   }
 
@@ -73,11 +75,11 @@ class WeightRows {
 
   uintptr_t address(int w_row) const { return uintptr_t(matrix_.codes) + offset(w_row); }
 
-  // Codes [start, start + length) of `padded` weight rows, of which `weight rows` are real. They
+  // Codes [start, start + length) of `padded` weight rows, of which `w_rows` are real. They
   // are copied only at the buffer's end.
   Block in_place(int first, int w_rows, int padded, int start, int length, Scratch& scratch) const {
     Block block = with_scales(first, w_rows, padded, start, length, scratch);
-    const int64_t readable = padded * row_bytes_ + kOverread, real = w_rows * row_bytes_;
+    const int64_t readable = padded * row_bytes_ + kOverread, real = span(w_rows);
     block.row_bytes = row_bytes_;
     block.codes = matrix_.codes + offset(first);
     if (offset(first) + readable > total_bytes_) {
@@ -112,13 +114,13 @@ class WeightRows {
     if (params_.group_stride != 1 || params_.rows_per_scale != 1) return;
     const int64_t size = size_of(format().scale), start = scale_index(w_row, 0) * size;
     ahead.scales = uintptr_t(matrix_.scales) + start;
-    ahead.biases =
-        format().code == Code::integer ? uintptr_t(matrix_.biases) + start : ahead.scales;
+    ahead.biases = format().has_biases ? uintptr_t(matrix_.biases) + start : ahead.scales;
     ahead.scale_row_bytes = size * params_.row_stride;
   }
 
  private:
-  int64_t offset(int w_row) const { return (int64_t(expert_) * count_ + w_row) * row_bytes_; }
+  int64_t offset(int w_row) const { return expert_ * expert_bytes_ + w_row * row_bytes_; }
+  int64_t span(int w_rows) const { return (w_rows - 1) * row_bytes_ + own_bytes_; }
 
   int64_t scale_index(int w_row, int group) const {
     return int64_t(expert_) * params_.expert_stride +
@@ -139,14 +141,14 @@ class WeightRows {
       return values;
     };
     const float* scales = widened(matrix_.scales, Scratch::scales);
-    const bool has_biases = format().code == Code::integer;
-    const float* biases = has_biases ? widened(matrix_.biases, Scratch::biases) : scales;
+    const float* biases = format().has_biases ? widened(matrix_.biases, Scratch::biases) : scales;
     return {nullptr, 0, scales, biases, groups, group_shift_};
   }
 
   void widen_scales(float* target, const void* array, int first, int w_rows, int first_group,
                     int groups) const {
     const Element type = format().scale;
+    if (type == Element::none) return void(std::memset(target, 0, sizeof(float) * w_rows * groups));
     const bool adjacent = params_.group_stride == 1;
     if (adjacent && params_.rows_per_scale == 1 && params_.row_stride == groups) {
       return widen(target, array, type, scale_index(first, first_group), int64_t(w_rows) * groups);
@@ -168,7 +170,8 @@ class WeightRows {
   const Matrix& matrix_;
   const MatrixParams& params_;
   int expert_, count_, length_, group_shift_;
-  int64_t row_bytes_, total_bytes_;
+  int64_t own_bytes_;  // Of one row, where `row_bytes_` is from one to the next.
+  int64_t row_bytes_, expert_bytes_, total_bytes_;
 };
 
 // The index in x at which a row of the batch starts. Rows are scattered, so this also sends for

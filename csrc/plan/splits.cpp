@@ -1,7 +1,7 @@
 #include <algorithm>
 #include <bit>
 
-#include "csrc/choose/choose.h"
+#include "csrc/plan/plan.h"
 #include "portable/routing_params.h"
 #include "portable/tiles.h"
 
@@ -26,12 +26,10 @@ int choose_copy_span(int sources, int rows, int row_bytes) {
       std::min<uint64_t>(row_bytes, std::max(std::bit_floor(kCacheBytes / sources), kNarrowest)));
 }
 
-Split choose_split(const MatmulParams& p, const Format& format, bool transpose, int64_t groups) {
-  // More SIMD groups hide more latency, until the launch fills any GPU without them.
-  const int most = groups >= 512 ? kMostGemvSimds / 2 : kMostGemvSimds;
+Split choose_split(const MatmulParams& p, const Format& format, bool transpose, int most) {
   if (!transpose) return {1, most};
 
-  const int pack = format.bits == 8 || format.group == 16 ? 16 : 32;
+  const int pack = format.bits > 8 ? 8 : format.bits > 5 || format.group == 16 ? 16 : 32;
   const int steps = std::max(1, (p.K + kLanesPerRow * pack - 1) / (kLanesPerRow * pack));
   const int slots = std::max(1, p.slots_per_output);
   Split best{1, 1};
