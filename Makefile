@@ -11,7 +11,7 @@ NATIVE := $(shell find csrc metal cuda portable -type f)
 FORMATTED := $(shell find csrc metal cuda portable tools tests -name '*.h' -o -name '*.cpp' -o -name '*.metal')
 PYTEST := $(BIN)/python -m pytest -n 2 --dist loadgroup
 
-.PHONY: run test test-long lint format cross-build apple-shaders clean
+.PHONY: run test test-long lint format cross-build apple-shaders apple-costs clean
 
 run: .venv/.built
 	$(BIN)/mlx-moe compare
@@ -39,6 +39,9 @@ cross-build: .venv/.built .venv/.dev
 
 apple-shaders: .venv/.built
 	PYTHONPATH=tools $(BIN)/python -m macos.shaders
+
+apple-costs: .venv/.built .venv/.dev
+	PYTHONPATH=tools $(BIN)/python -m apple_costs
 
 clean:
 	rm -rf .venv build dist

@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 
 import mlx.core as mx
 import numpy as np
@@ -60,13 +60,26 @@ def random_weights(model: Model, n: int, k: int, dtype: mx.Dtype) -> ExpertWeigh
 
 
 def routing(
-    model: Model, tokens: int, rng: np.random.Generator, *, skewed: bool = False
+    model: Model, tokens: int, rng: np.random.Generator, *, skewed: bool = True
 ) -> mx.array:
-    """Distinct experts for each token. Skewed routing favours expert e in proportion to 1 / e."""
+    """Distinct experts for each token.
+
+    Skewed routing is fitted to a real model's: at 512 tokens and top-8 of 256, the median expert
+    has 7 rows and a fifth have none, while those with over 32 hold more than half of all rows.
+    """
     ranks = rng.standard_exponential((tokens, model.experts), np.float32)
     if skewed:
-        ranks *= np.arange(1, model.experts + 1, dtype=np.float32)
+        ranks /= rng.permutation(_popularity(model.experts))
     return mx.array(np.argpartition(ranks, model.top_k - 1)[:, : model.top_k].astype(np.uint32))
+
+
+@cache
+def _popularity(experts: int) -> Array:
+    """Quantiles of a gamma distribution. Among many experts, one is on nearly every token."""
+    draws = np.random.default_rng(0).gamma(0.5, size=1 << 16)
+    shares: Array = np.quantile(draws, (np.arange(experts) + 0.5) / experts)
+    shares[-1] *= max(1, experts / 32)
+    return shares
 
 
 @partial(mx.compile, shapeless=True)
@@ -125,7 +138,7 @@ def relative_error(got: mx.array, expected: Array | mx.array) -> float:
 class Workload:
     """Inputs for a layer. Each call of a chain routes anew, so that no cache holds its experts."""
 
-    def __init__(self, layer: Layer, tokens: int, *, skewed: bool = False) -> None:
+    def __init__(self, layer: Layer, tokens: int, *, skewed: bool = True) -> None:
         rng = np.random.default_rng(tokens)
         count = max(2, min(LONGEST_CHAIN, 16384 // tokens))
         self.layer = layer
