@@ -5,6 +5,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+from metalsim.commits import CommandBuffers
 from metalsim.machine import execute
 from metalsim.records import Launch, LaunchRecord, Options
 
@@ -12,6 +13,7 @@ from metalsim.records import Launch, LaunchRecord, Options
 @dataclass
 class Run:
     launches: list[LaunchRecord] = field(default_factory=list)
+    command_buffers: CommandBuffers = field(default_factory=CommandBuffers)
 
 
 @contextmanager
@@ -29,6 +31,10 @@ def simulate(engine: str, **options: Any) -> Iterator[Run]:
 
     chosen = Options(**options)
     run = Run()
-    hooked = simulated(engine, lambda given: run.launches.append(execute(Launch.of(given), chosen)))
-    with mx.stream(mx.cpu), hooked:
+
+    def hook(given: Any) -> None:
+        run.launches.append(execute(Launch.of(given), chosen))
+        run.command_buffers.add(given)
+
+    with mx.stream(mx.cpu), simulated(engine, hook):
         yield run
