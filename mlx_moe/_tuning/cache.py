@@ -15,7 +15,7 @@ from mlx_moe import _engines, _ext
 from mlx_moe._built_for import MLX_VERSION
 
 # Goes up when winners that were chosen the earlier way should be forgotten.
-_METHOD = 2
+_METHOD = 3
 
 
 def folder() -> Path:

@@ -10,7 +10,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_moe import _engines, _ext
-from mlx_moe._tuning.candidates import candidates, engine_of
+from mlx_moe._tuning.candidates import engine_of, space_for
 
 
 def conditions(leaves: Sequence[Any], dtype: mx.Dtype) -> tuple[Any, ...]:
@@ -37,16 +37,17 @@ class Winners:
             return call()
         tokens = ids.size // ids.shape[-1]
         sizes, bounds = self._rungs
-        nearest = sizes[bisect.bisect_left(bounds, tokens * tokens)]
+        space = space_for(_engines.resolve(None)[0], x.dtype)
+        like = 1 if space.is_invariant and tokens <= _ext.INVARIANT_TOKENS else tokens
+        nearest = sizes[bisect.bisect_left(bounds, like * like)]
         name = self.by_tokens[nearest]
         engine = engine_of(name)
-        paths = candidates(_engines.resolve(None)[0], x.dtype)
-        if name != engine and tokens <= 2 * nearest:
-            y = _engines.call_using(paths[name], call)
-            # A gradient's transposed products have other tiles.
+        if name != engine and like <= 2 * nearest:
+            y = _engines.call_using(space.paths(name), call)
+            # A gradient's matmuls have no transpose, and other tiles.
             if not _ext.is_traced(y):
                 return y
-        return _engines.call_using(paths[engine], call)
+        return _engines.call_using(space.paths(engine), call)
 
     def __str__(self) -> str:
         return ", ".join(f"{tokens}: {name}" for tokens, name in self.by_tokens.items())

@@ -1,13 +1,18 @@
 """`mlx-moe tune`."""
 
 import argparse
+import json
+import sys
+from functools import partial
 
 from tqdm import tqdm
 
 from mlx_moe import _engines
+from mlx_moe._bench.machine import describe
 from mlx_moe._models.checkpoints import located, mlx_lm_module
 from mlx_moe._models.layers import expert_layers
 from mlx_moe._tuning import cache, machine, tuner
+from mlx_moe._tuning.search import fastest
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -18,14 +23,15 @@ def _parser() -> argparse.ArgumentParser:
     )
     parser.add_argument("--model", required=True, help="a folder, or a model on the hub")
     parser.add_argument("--quick", action="store_true", help="the short run that `patch` does")
+    parser.add_argument("--json", action="store_true", help="print every timing, for a report")
     parser.add_argument("--trust-remote-code", action="store_true")
     return parser
 
 
 def _row(tokens: int, seconds: dict[str, float]) -> str:
-    winner = tuner.fastest(seconds)
+    winner = fastest(seconds)
     stock = f"{seconds['stock'] * 1e3:.3f}" if "stock" in seconds else "dropped"
-    return f"{tokens:>8}  {winner:<32}{seconds[winner] * 1e3:>10.3f}{stock:>10}"
+    return f"{tokens:>8}  {winner:<56}{seconds[winner] * 1e3:>10.3f}{stock:>10}"
 
 
 def main(argv: list[str]) -> int:
@@ -47,20 +53,34 @@ def main(argv: list[str]) -> int:
 
     problems = {problem.name: problem for problem in tuner.problems(model, served)}
     effort = tuner.QUICK if options.quick else tuner.THOROUGH
-    with tqdm(total=len(problems) * len(effort.tokens), unit="size", leave=False) as bar:
+    total = sum(len(problem.sizes(effort)) for problem in problems.values())
+    table: list[dict[str, object]] = []
+    out = sys.stderr if options.json else sys.stdout
+    with tqdm(total=total, unit="size", leave=False) as bar:
+        say = partial(bar.write, file=out)
         for problem in problems.values():
-            bar.write(f"{problem.name}\n{'tokens':>8}  {'winner':<32}{'ms':>10}{'stock ms':>10}")
+            say(f"{problem.name}\n{'tokens':>8}  {'winner':<56}{'ms':>10}{'stock ms':>10}")
             winners = {}
             try:
                 for tokens, seconds in problem.timings(effort):
-                    winners[tokens] = tuner.fastest(seconds)
-                    bar.write(_row(tokens, seconds))
+                    winners[tokens] = fastest(seconds)
+                    say(_row(tokens, seconds))
+                    table.append(
+                        {
+                            "layer": problem.name,
+                            "tokens": tokens,
+                            "winner": winners[tokens],
+                            "seconds": seconds,
+                        }
+                    )
                     bar.update()
             except machine.Busy as busy:
-                bar.write(f"Not saved: {busy}. Try again when the machine is idle.")
+                say(f"Not saved: {busy}. Try again when the machine is idle.")
                 return 1
             if not cache.write(problem.name, winners):
-                bar.write(f"Not saved: cannot write to {cache.folder()}. Set MLX_MOE_CACHE.")
+                say(f"Not saved: cannot write to {cache.folder()}. Set MLX_MOE_CACHE.")
                 return 1
-    print(f"Saved in {cache.folder()}")
+    print(f"Saved in {cache.folder()}", file=out)
+    if options.json:
+        print(json.dumps({"machine": describe(), "timings": table}, indent=1))
     return 0

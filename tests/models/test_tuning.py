@@ -1,5 +1,6 @@
 """The tuner and its cache. No test depends on which candidate is really the fastest."""
 
+import itertools
 import json
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -10,10 +11,11 @@ import pytest
 from metalsim import simulate
 
 import mlx_moe
-from mlx_moe import _engines, _ext
+from mlx_moe import _engines, _ext, _shaders
 from mlx_moe._models.layers import expert_layers
 from mlx_moe._tuning import cache, tuner
-from mlx_moe._tuning.candidates import candidates
+from mlx_moe._tuning.candidates import Space, tiles_of
+from mlx_moe._tuning.search import search
 from models import tiny
 from models.processes import started
 
@@ -46,7 +48,7 @@ def test_a_real_run_times_every_candidate_and_keeps_the_logits(quiet):
     stock = model(batch)
     problem = tuner.problems(model, expert_layers(model))[0]
     seconds = dict(problem.timings(tuner.Effort((1, 16), 0.01)))
-    assert list(seconds[1]) == list(problem.candidates) and "stock" in seconds[1]
+    assert {problem.space.default, "stock"} <= set(seconds[1]) and 16 in seconds
     cache.write(problem.name, {tokens: tuner.fastest(seconds[tokens]) for tokens in seconds})
     assert len(mlx_moe.patch(model).tuned) == 2
     tiny.assert_same_logits(model(batch), stock)
@@ -165,17 +167,33 @@ def test_winners_lapse_when_the_layer_changes(runs, monkeypatch):
     assert stock_products(model, 16, monkeypatch) == 0
 
 
+APPLE = tuple(_engines.Path(name) for name in ("nax", "simdgroup", "stock"))
+
+
 def test_apple_candidates_keep_their_fallbacks():
-    chain = tuple(_engines.Path(name) for name in ("nax", "simdgroup", "stock"))
-    found = candidates(chain, mx.bfloat16)
-    assert list(found)[:3] == ["nax", "simdgroup", "stock"]
-    for name, paths in found.items():
-        engine, _, tile = name.partition("/")
-        assert paths[-len(found[engine]) :] == found[engine] and paths[-1].name == "stock"
-        assert (paths[0].plan is not None) == bool(tile)
-    for kind in (_ext.EngineKind.nax, _ext.EngineKind.simdgroup):
-        tiles = _ext.candidate_tiles(kind, mx.bfloat16, True)
-        assert all(any(name.endswith(f"/{tile}") for name in found) for tile in tiles)
+    space = Space(APPLE, mx.bfloat16)
+    assert list(space.engines) == ["nax", "simdgroup", "stock"] and len(space.tiles) > 15
+    for first, down in itertools.product(space.tiles, repeat=2):
+        forced, *rest = space.paths(space.name(first, down))
+        assert (str(forced.plan.tile), str(forced.plan.down)) == (first, down)
+        assert rest[0].plan is None and rest[0].name == forced.name and rest[-1].name == "stock"
+        assert forced.name == "nax" or "nax" not in first + down
+
+
+def test_gate_and_up_and_down_are_chosen_apart():
+    space, timed = Space(APPLE, mx.bfloat16), set()
+    wanted = "nax-128x64x64-band32", "simdgroup-16x128-band8"
+
+    def time(names):
+        timed.update(names)
+        tiles = {name: tiles_of(name) for name in names}
+        return {
+            n: 3 - (t[0] == wanted[0]) - 0.5 * (t[1] == wanted[1]) + 0.1 * ("+" in n)
+            for n, t in tiles.items()
+        }
+
+    seconds = search(space, ["nax", *map(space.name, space.tiles)], time)
+    assert tuner.fastest(seconds) == space.name(*wanted) and len(timed) <= 3 * len(space.tiles)
 
 
 @contextmanager
@@ -198,10 +216,10 @@ def test_every_apple_candidate_is_timed_and_right(monkeypatch, quiet):
     mlx_moe.patch(model, tune=False)
     with simulated_mac("nax", monkeypatch):
         problem = tuner.problems(model, [layer])[0]
-        seconds = dict(problem.timings(tuner.Effort((8,), 0.01)))[8]
-        assert list(seconds) == list(problem.candidates) and len(seconds) > 10
+        seconds = dict(problem.timings(tuner.Effort((9,), 0.001)))[9]
+        assert set(map(problem.space.name, problem.space.tiles)) < set(seconds)
         for name in seconds:
-            layer.module._winners = problem.winners({8: name})
+            layer.module._winners = problem.winners({9: name})
             assert tiny.row_errors(layer.module(x, ids), expected).max().item() < 0.03, name
 
 
@@ -210,17 +228,50 @@ def test_a_winning_tile_runs_forward_but_not_backward(monkeypatch):
         layer = mlx_moe.nn.SwitchGLU(64, 64, 16)
         tiny.quantize(layer)
         problem = tuner.problems(layer, expert_layers(layer))[0]
-        x, ids = mx.random.normal((1, 64)), mx.array([[3, 1, 7]])
+        x, ids = mx.random.normal((9, 64)), mx.array([[3]] * 9)
 
         def gradient():
             return mx.grad(lambda x: layer(x, ids).sum())(x)
 
         untuned = layer(x, ids), gradient()
         mx.eval(untuned)
-        name = next(name for name in problem.candidates if "vector" in name)
-        layer._winners = problem.winners({1: name})
+        layer._winners = problem.winners({9: "simdgroup/simdgroup-8x128-band8"})
         mx.eval(layer(x, ids))
         run.launches.clear()
         tiny.assert_same_logits(layer(x, ids), untuned[0])
-        assert any("sort" in launch.entry for launch in run.launches)
+        assert any("SimdgroupLoop<8, 128>" in launch.entry for launch in run.launches)
         assert mx.array_equal(gradient(), untuned[1])
+
+
+def test_tuning_keeps_a_tokens_bits_in_small_batches(monkeypatch, quiet):
+    """One token's winner serves up to eight, and only a GEMV may be that."""
+    monkeypatch.setattr(
+        tuner.timing,
+        "seconds_per_call",
+        lambda chains, _: {n: 1e-9 * (1 + ("/" not in n)) for n in chains},
+    )
+    with simulated_mac("simdgroup", monkeypatch):
+        layer = mlx_moe.nn.SwitchGLU(512, 64, 4)
+        tiny.quantize(layer)
+        problem = tuner.problems(layer, expert_layers(layer))[0]
+        timings = dict(problem.timings(tuner.Effort((1, 2, 8), 0.01)))
+        assert list(timings) == [1] and all("gemv" in n for n in timings[1] if "/" in n)
+        layer._winners = problem.winners({1: "simdgroup/gemv", 16: "simdgroup/vector-4x32"})
+        x, ids = mx.random.normal((8, 512)), mx.array([[3, 1]] * 8)
+        alone = layer(x[:1], ids[:1])
+        assert all(mx.array_equal(layer(x[:n], ids[:n])[:1], alone) for n in (2, 5, 8))
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("best", ["nax", "simdgroup"])
+def test_the_first_patch_on_a_mac_compiles_few_kernels(best, monkeypatch, quiet, capsys):
+    monkeypatch.setattr(
+        tuner.timing, "seconds_per_call", lambda chains, _: dict.fromkeys(chains, 1e-6)
+    )
+    model = tiny.build(dtype=mx.bfloat16)
+    mx.eval(model.parameters())
+    _shaders.use_sources()  # Forgets which kernels have passed their check.
+    with simulated_mac(best, monkeypatch) as run:
+        assert mlx_moe.patch(model, tune=True).tuned
+    assert 4 < len({launch.entry for launch in run.launches}) <= 10
+    assert capsys.readouterr().err.count("\n") == 1
