@@ -1,4 +1,4 @@
-"""Fast quantized Mixture-of-Experts layers for MLX."""
+"""Fast Mixture-of-Experts layers for MLX."""
 
 import importlib
 from typing import TYPE_CHECKING
@@ -9,6 +9,7 @@ from mlx_moe._blocks import PreshuffledScales, preshuffle_scales
 from mlx_moe._engines import engine, engines
 from mlx_moe._ops.casts import cast_back, per_block_cast, per_channel_cast, per_token_cast
 from mlx_moe._ops.expert_mlp import expert_mlp
+from mlx_moe._ops.gather_mm import gather_mm
 from mlx_moe._ops.gather_qmm import gather_qmm
 from mlx_moe._ops.permute import permute, unpermute
 from mlx_moe._ops.route import route
@@ -32,6 +33,7 @@ __all__ = [
     "engine",
     "engines",
     "expert_mlp",
+    "gather_mm",
     "gather_qmm",
     "load_expert_parallel",
     "patch",

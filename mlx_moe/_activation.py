@@ -3,18 +3,18 @@
 import math
 import sys
 
-# In the order of the kernels' enumeration, after the identity, with each one's defaults.
-_KINDS: dict[str, dict[str, float | None]] = {
+from mlx_moe import _ext
+
+# The kernels' list, which starts with the identity.
+KINDS = tuple(_ext.activation_kinds())
+
+_DEFAULTS: dict[str, dict[str, float | None]] = {
     "swiglu": {"limit": None},
     "swiglu_oai": {"alpha": 1.702, "limit": 7.0},
     "swiglu_capped": {"limit": None},
-    "geglu": {},
     "situ": {"beta": 1.0, "linear_beta": None},
-    "relu2": {},
 }
 _ALIASES = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu"}
-
-KINDS = ("identity", *_KINDS)
 
 
 class Activation:
@@ -29,6 +29,8 @@ class Activation:
     | swiglu_capped | limit=None | min(silu(g), limit) * clip(u) |
     | geglu, gelu, gelu_tanh | | the tanh form of GELU(g), times u |
     | situ | beta=1, linear_beta=None | beta * tanh(g / beta) * sigmoid(g) * bounded(u) |
+    | gelu_erf | | the exact GELU(g), times u |
+    | relu | | max(g, 0) * u |
     | relu2 | | max(g, 0)^2 * u |
 
     bounded(u) is linear_beta * tanh(u / linear_beta), or u. A limit of None, zero or less clamps
@@ -39,10 +41,10 @@ class Activation:
 
     def __init__(self, kind: str, **parameters: float | None) -> None:
         self.kind = _ALIASES.get(kind, kind) if isinstance(kind, str) else ""
-        if self.kind not in _KINDS:
-            known = ", ".join([*_KINDS, *_ALIASES])
+        if self.kind not in KINDS[1:]:
+            known = ", ".join([*KINDS[1:], *_ALIASES])
             raise ValueError(f"activation is {kind!r}, but needs to be one of {known}")
-        defaults = _KINDS[self.kind]
+        defaults = _DEFAULTS.get(self.kind, {})
         for name, value in parameters.items():
             if name not in defaults:
                 known = " and ".join(defaults) or "none"
@@ -71,7 +73,7 @@ class Activation:
         return f"Activation({self.kind!r}{parameters})"
 
 
-_PLAIN = {name: Activation(name) for name in (*_KINDS, *_ALIASES)}
+_PLAIN = {name: Activation(name) for name in (*KINDS[1:], *_ALIASES)}
 
 
 def as_activation(activation: "str | Activation") -> Activation:

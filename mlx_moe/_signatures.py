@@ -23,7 +23,7 @@ _FITS = {
 }
 _WEIGHT_FIELDS = {
     "weight": [_ARRAY],
-    "scales": [_ARRAY],
+    "scales": [_ARRAY, "None"],
     "biases": [_ARRAY, "None"],
     "group_size": ["int", "None"],
     "bits": ["int", "None"],

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import mlx.core as mx
 
+from mlx_moe import _ext
 from mlx_moe._blocks import Block, PreshuffledScales, unwrapped
 
 
@@ -15,13 +16,8 @@ class Packing(NamedTuple):
 
 
 # Each mode's packing. Affine's is only a default, and FP8's group follows from its block.
-MODES = {
-    "affine": Packing(64, 4),
-    "mxfp4": Packing(32, 4),
-    "mxfp8": Packing(32, 8),
-    "nvfp4": Packing(16, 4),
-    "fp8": Packing(128, 8),
-}
+MODES = {m.name: Packing(m.group_size, m.bits) for m in _ext.modes() if m.is_quantized}
+FLOAT_TYPES = (mx.bfloat16, mx.float16, mx.float32)
 
 # nvfp4's global scale is in units of the largest code times the largest scale.
 GLOBAL_SCALE_UNIT = 6 * 448
@@ -36,12 +32,14 @@ class ExpertWeights:
     `weight` is [E, N, K * bits / 32], `scales` and `biases` are [E, N, K / group_size], `bias` is
     [E, N] and `global_scale` is [E]. `group_size` and `bits` follow from the shapes when None.
 
+    With no `scales`, `weight` is unquantized: float16, bfloat16 or float32 [E, N, K].
+
     With `mode="fp8"`, `weight` is e4m3 codes, as uint8 [E, N, K]. `block` is the rows and columns
     that share a scale, and `scales` is float32 [E, ceil(N / rows), ceil(K / columns)].
     """
 
     weight: mx.array
-    scales: Any  # An array, or with FP8 also PreshuffledScales.
+    scales: Any = None  # An array, or with FP8 also PreshuffledScales.
     biases: mx.array | None = None
     _: KW_ONLY
     group_size: int | None = None
@@ -53,11 +51,9 @@ class ExpertWeights:
 
     @classmethod
     def from_module(cls, layer: Any) -> "ExpertWeights":
-        """The weights of a layer such as mlx-lm's `QuantizedSwitchLinear`."""
-        if not hasattr(layer, "get") or "scales" not in layer:
-            raise ValueError(
-                f"layer is a {type(layer).__name__} with no scales, but needs to be quantized"
-            )
+        """The weights of a layer such as mlx-lm's `SwitchLinear` or `QuantizedSwitchLinear`."""
+        if not hasattr(layer, "get") or "weight" not in layer:
+            raise ValueError(f"layer is a {type(layer).__name__} with no weight, but needs one")
         return weights_of(layer)
 
 
@@ -69,11 +65,12 @@ def weights_of(layer: Any) -> ExpertWeights:
     """`from_module` for a layer that is known to be one."""
     weights, get = blank_weights(), layer.get
     weights.weight = layer["weight"]
-    weights.scales = get("scales")
+    weights.scales = scales = get("scales")
     weights.biases = get("biases")
-    weights.group_size = layer.group_size
-    weights.bits = layer.bits
-    weights.mode = layer.mode
+    if scales is None:
+        weights.group_size, weights.bits, weights.mode = None, None, "affine"
+    else:
+        weights.group_size, weights.bits, weights.mode = layer.group_size, layer.bits, layer.mode
     weights.bias = get("bias")
     weights.global_scale = get("global_scale")
     weights.block = None
@@ -97,7 +94,9 @@ def with_arrays(
 
 
 def packing(weights: ExpertWeights, k: int | None = None) -> Packing:
-    """That of validated, quantized weights, whose rows hold `k` codes if that is known."""
+    """That of validated weights, whose rows hold `k` codes if that is known."""
+    if weights.scales is None:
+        return Packing(1, 8 * weights.weight.itemsize)
     default = MODES[weights.mode]
     if weights.block is not None:
         # The kernels take a power of two that divides the block.
@@ -117,7 +116,7 @@ def row_length(weights: ExpertWeights) -> int:
 
 def resolved(weights: ExpertWeights, k: int) -> ExpertWeights:
     """With the group size and bits that rows of `k` codes imply."""
-    if weights.block is not None:
+    if weights.block is not None or weights.scales is None:
         return weights
     group_size, bits = packing(weights, k)
     return replace(weights, group_size=group_size, bits=bits)

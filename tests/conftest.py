@@ -29,11 +29,18 @@ def pytest_generate_tests(metafunc):
     names = wanted.split(",") if wanted else targets.names()
     if unknown := set(names) - set(targets.names()):
         raise pytest.UsageError(f"this machine has no engine {', '.join(unknown)}")
+
+    def case(name, *others):
+        is_long = name in targets.SIMULATED and metafunc.definition.get_closest_marker(
+            "long_if_simulated"
+        )
+        return pytest.param(name, *others, marks=[pytest.mark.long] if is_long else [])
+
     if "tile" not in metafunc.fixturenames:
-        metafunc.parametrize("engine", names, indirect=True)
+        metafunc.parametrize("engine", [case(name) for name in names], indirect=True)
         return
     every = wants_every_tile(metafunc.definition)
-    pairs = [(name, rung) for name in names for rung in range(targets.most_tiles(name, every))]
+    pairs = [case(name, rung) for name in names for rung in range(targets.most_tiles(name, every))]
     metafunc.parametrize(("engine", "tile"), pairs, indirect=True)
 
 

@@ -40,6 +40,8 @@ def gather_qmm(
     An index outside its operand's batch gives zeros. `sorted_indices` is never trusted: the rows
     are grouped on the device whenever that pays.
     """
+    if scales is None:
+        raise ValueError("gather_qmm: scales is None, but only gather_mm takes unquantized weights")
     weights = blank_weights()
     weights.weight, weights.scales, weights.biases = w, scales, biases
     weights.group_size, weights.bits, weights.mode = group_size, bits, mode
@@ -51,13 +53,18 @@ def gather_qmm(
 
 
 def matmul(
-    x: mx.array, weights: ExpertWeights, experts: mx.array | None, transpose: bool, stream: Stream
+    x: mx.array,
+    weights: ExpertWeights,
+    experts: mx.array | None,
+    transpose: bool,
+    stream: Stream,
+    sources: mx.array | None = None,
 ) -> mx.array:
     """`gather_qmm` for weights in any format, with their bias."""
-    y = _matmul.run(stream, (x, weights, None, experts, transpose))[0]
+    y = _matmul.run(stream, (x, weights, sources, experts, transpose))[0]
     if not _ext.is_traced(y):
         return y
-    return _differentiable(y, x, weights, None, experts, transpose, stream)
+    return _differentiable(y, x, weights, sources, experts, transpose, stream)
 
 
 def _differentiable(
@@ -110,7 +117,7 @@ def _gradients(pullback: Pullback, weights: ExpertWeights, transpose: bool) -> N
         unit = replace(unbiased, global_scale=mx.ones_like(inputs["global_scale"]))
         y = matmul(sources.astype(mx.float32), unit, right, transpose, stream)
         found["global_scale"] = sums_by_id((y * cotangent).sum((-2, -1)), right, experts)
-    if {"scales", "biases"} & set(wanted):
+    if {"weight", "scales", "biases"} & set(wanted):
         operands = (cotangent, sources) if transpose else (sources, cotangent)
         found |= weight_gradients(outer_sums(*operands, right, experts), weights)
     return found

@@ -8,9 +8,7 @@ from mlx_moe._engines import Stream
 from mlx_moe._gradient import Named, Pullback, composing, with_gradient, zeros
 from mlx_moe._ops.sort import Routing
 from mlx_moe._stock import permute as stock
-
-# What unpermute takes.
-_SUMMED_TYPES = (mx.float16, mx.bfloat16, mx.float32)
+from mlx_moe._weights import FLOAT_TYPES
 
 _copy = Op("permute", stock.permute)
 _sum = Op("unpermute", stock.unpermute)
@@ -52,7 +50,7 @@ def _copy_gradient(stream: Stream, pullback: Pullback) -> Named:
 
 def _permute_gradient(stream: Stream, pullback: Pullback) -> Named:
     (cotangent,), inputs = pullback.cotangents, pullback.inputs
-    if cotangent.ndim == 2 and cotangent.dtype in _SUMMED_TYPES:
+    if cotangent.ndim == 2 and cotangent.dtype in FLOAT_TYPES:
         arguments = cotangent, inputs["table"], inputs["slot_to_row"], None
         return {"x": _sum.run(stream, arguments)[0]}
     return composing("permute", _permute_gradient_of_any_rows)(stream, pullback)
@@ -62,7 +60,7 @@ def _permute_gradient_of_any_rows(pullback: Pullback) -> Named:
     (cotangent,), inputs = pullback.cotangents, pullback.inputs
     if not cotangent.size:
         return zeros(pullback)
-    if cotangent.dtype not in _SUMMED_TYPES:
+    if cotangent.dtype not in FLOAT_TYPES:
         by_slot = _copy_gradient(_graph.stream(), pullback)["x"]
         return {"x": by_slot.sum(inputs["slot_to_row"].ndim - 1, stream=_graph.stream())}
     rows = cotangent.reshape(len(cotangent), -1)

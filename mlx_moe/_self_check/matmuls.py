@@ -9,8 +9,8 @@ import numpy as np
 from mlx_moe import _ext
 from mlx_moe._blocks import Block
 from mlx_moe._self_check import casts, routing
-from mlx_moe._self_check.sample import FLOAT_TYPES, Draws, Sample, array
-from mlx_moe._weights import ExpertWeights, packing, resolved, row_length
+from mlx_moe._self_check.sample import Draws, Sample, array
+from mlx_moe._weights import FLOAT_TYPES, ExpertWeights, packing, resolved, row_length
 from mlx_moe.reference.arrays import Array
 
 _EXPERTS = 4
@@ -134,6 +134,15 @@ def expert_mlp(call: Sample, is_ragged: bool) -> Iterator[Sample]:
     if fp8_activations:
         yield from casts.encodings(x.dtype, 0, (1, 128), False)
         yield from casts.decodings(x.dtype, 0, (1, 128))
+
+
+def forms_of(call: Sample) -> Iterator[Sample]:
+    """Unquantized weights that are a swapped view take the kernels of the other layout."""
+    yield call
+    if call.op == "gather_qmm" and call.arguments[1].scales is None:
+        x, weights, left, right, transpose = call.arguments
+        swapped = ExpertWeights(weights.weight.swapaxes(-1, -2, stream=mx.cpu))
+        yield call._replace(arguments=(x, swapped, left, right, not transpose))
 
 
 def gather_qmm(call: Sample, is_ragged: bool) -> Iterator[Sample]:

@@ -8,7 +8,8 @@ import numpy as np
 
 from mlx_moe import _ext
 from mlx_moe._ext import Rank, RouteOptions, Score
-from mlx_moe._self_check.sample import FLOAT_TYPES, Draws, Sample, array
+from mlx_moe._self_check.sample import Draws, Sample, array
+from mlx_moe._weights import FLOAT_TYPES
 
 _TOKENS = 53
 _ROWS = 90

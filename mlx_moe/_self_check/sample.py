@@ -7,12 +7,17 @@ import numpy as np
 
 from mlx_moe import _ext
 from mlx_moe._blocks import Block, PreshuffledScales, block_counts
-from mlx_moe._weights import GLOBAL_SCALE_UNIT, ExpertWeights, packing
+from mlx_moe._weights import (
+    FLOAT_TYPES,
+    GLOBAL_SCALE_UNIT,
+    ExpertWeights,
+    named_arrays,
+    packing,
+    with_arrays,
+)
 from mlx_moe.reference.arrays import Array
 
 Arguments = tuple[Any, ...]
-
-FLOAT_TYPES = (mx.bfloat16, mx.float16, mx.float32)
 
 
 class Sample(NamedTuple):
@@ -52,20 +57,47 @@ class Draws:
     def weights(
         self, like: ExpertWeights, shape: tuple[int, ...], size: float, *, is_full: bool
     ) -> ExpertWeights:
-        """Values near `size` in the same format. Full ones have every optional array."""
-        made = ExpertWeights(like.weight, None, mode=like.mode)
+        """Values near `size` in the same format. Full ones are views, with every optional array."""
+        if like.scales is None:
+            values = (self.bytes(*shape).astype(np.float32) - 127.5) * (size / 74)
+            made = ExpertWeights(array(values, like.weight.dtype))
+        elif like.block is not None:
+            made = self._in_blocks(like, shape, size, is_full)
+        else:
+            made = self._in_groups(like, shape, size, is_full)
+        if not is_full:
+            return made
+        dtype = FLOAT_TYPES[self.random.randint(3)] if like.bias is None else like.bias.dtype
+        made.bias = self.normal(*shape[:-1], dtype=dtype)
+        if like.block is not None:
+            return made
+        arrays = named_arrays(made)
+        views = {name: _every_other_row(own) for name, own in arrays.items() if own.ndim > 1}
+        return with_arrays(made, arrays | views)
+
+    def _in_blocks(
+        self, like: ExpertWeights, shape: tuple[int, ...], size: float, is_full: bool
+    ) -> ExpertWeights:
+        # Its kernel also serves a block that covers a row, if its group is the default.
+        group_size = packing(like).group_size
+        block = (2, group_size) if is_full or group_size != 128 else (128, shape[-1])
+        codes, scales = self.fp8(shape, block, size)
+        by_group = PreshuffledScales(mx.array(np.ascontiguousarray(scales.swapaxes(-1, -2))))
+        return ExpertWeights(
+            codes, by_group if is_full else mx.array(scales), mode=like.mode, block=block
+        )
+
+    def _in_groups(
+        self, like: ExpertWeights, shape: tuple[int, ...], size: float, is_full: bool
+    ) -> ExpertWeights:
         group_size, bits = packing(like)
         groups = (*shape[:-1], shape[-1] // group_size)
-        if like.block is not None:
-            # Its kernel also serves a block that covers a row, if its group is the default.
-            made.block = (2, group_size) if is_full or group_size != 128 else (128, shape[-1])
-            made.weight, scales = self.fp8(shape, made.block, size)
-            by_group = mx.array(np.ascontiguousarray(scales.swapaxes(-1, -2)))
-            made.scales = PreshuffledScales(by_group) if is_full else mx.array(scales)
-        else:
-            made.group_size, made.bits = group_size, bits
-            codes = self.e4m3 if like.mode == "mxfp8" else self.bytes
-            made.weight = mx.array(codes(*shape[:-1], shape[-1] * bits // 8).view(np.uint32))
+        codes = (self.e4m3 if like.mode == "mxfp8" else self.bytes)(
+            *shape[:-1], shape[-1] * bits // 8
+        )
+        made = ExpertWeights(
+            mx.array(codes.view(np.uint32)), group_size=group_size, bits=bits, mode=like.mode
+        )
         if like.biases is not None:
             dtype = mx.result_type(like.scales, like.biases)
             scales = self.random.uniform(2, 4, groups) * self.random.choice([-1, 1], groups) * size
@@ -78,13 +110,19 @@ class Draws:
             if is_full:
                 factors = self.random.uniform(0.5, 1.5, shape[:-2]) * GLOBAL_SCALE_UNIT
                 made.global_scale = array(factors * size / 3, mx.float32)
-        elif like.block is None:
+        else:
             middle = 127 + _log2(size / (3 if bits == 4 else 128))
             made.scales = array(self.random.randint(middle - 1, middle + 2, groups), mx.uint8)
-        if is_full:
-            dtype = FLOAT_TYPES[self.random.randint(3)] if like.bias is None else like.bias.dtype
-            made.bias = self.normal(*shape[:-1], dtype=dtype)
         return made
+
+
+def _every_other_row(stack: mx.array) -> mx.array:
+    """The same values, as the odd rows of a stack with twice as many."""
+    zeros = mx.zeros_like(stack, stream=mx.cpu)
+    pairs = mx.split(mx.stack([zeros, stack], axis=2, stream=mx.cpu), 2, axis=2, stream=mx.cpu)
+    view = pairs[1].squeeze(2, stream=mx.cpu)
+    mx.eval(view)
+    return view
 
 
 def array(values: Any, dtype: mx.Dtype = mx.int32) -> mx.array:

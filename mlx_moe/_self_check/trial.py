@@ -1,5 +1,6 @@
 """Picks the samples that use a call's kernels, and holds their results against the CPU's."""
 
+import itertools
 from collections.abc import Callable, Iterable
 from dataclasses import replace
 
@@ -59,8 +60,8 @@ def _samples(
         return {kernel.name: kernel for kernel in planned.unchecked}
 
     # A kernel that is specialised for whole tiles has no ragged edges to check.
-    for is_ragged in (True, False):
-        offered = [(s, needed_by(s)) for s in SAMPLERS[call.op](call, is_ragged)]
+    for is_ragged, form in itertools.product((True, False), matmuls.forms_of(call)):
+        offered = [(s, needed_by(s)) for s in SAMPLERS[call.op](form, is_ragged)]
         useful = [(sample, needed) for sample, needed in offered if wanted & needed.keys()]
         own = {name for sample, needed in useful if sample.op == call.op for name in needed}
         if wanted <= own:

@@ -42,6 +42,8 @@ FORMULAS: dict[str, Callable[[mx.array, mx.array, float, float], mx.array]] = {
     "swiglu_capped": lambda g, u, _, limit: _capped(_silu(g), limit) * _clipped(u, limit),
     "geglu": lambda g, u, *_: _gelu_tanh(g) * u,
     "situ": lambda g, u, alpha, limit: _bounded(g, alpha) * mx.sigmoid(g) * _bounded(u, limit),
+    "gelu_erf": lambda g, u, *_: g * (0.5 + 0.5 * mx.erf(g * math.sqrt(0.5))) * u,
+    "relu": lambda g, u, *_: mx.maximum(g, 0) * u,
     "relu2": lambda g, u, *_: mx.square(mx.maximum(g, 0)) * u,
 }
 

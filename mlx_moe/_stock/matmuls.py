@@ -1,5 +1,6 @@
 """The matmuls, and the expert layer."""
 
+import math
 from collections.abc import Callable
 
 import mlx.core as mx
@@ -33,7 +34,9 @@ def widened(array: mx.array) -> mx.array:
 
 
 def promoted(x: mx.array, weights: ExpertWeights) -> mx.array:
-    """As in MLX, only affine weights have a say in the result's type."""
+    """As in MLX, only unquantized and affine weights have a say in the result's type."""
+    if weights.scales is None:
+        return x.astype(mx.result_type(x, weights.weight))
     if weights.biases is None:
         return x
     return x.astype(mx.result_type(x, weights.scales, weights.biases))
@@ -48,17 +51,22 @@ def dequantized_fp8(weights: ExpertWeights, dtype: mx.Dtype) -> mx.array:
 
 
 def _dense_matmul(slots: Slots, weights: ExpertWeights, transpose: bool) -> mx.array:
-    """MLX has no FP8 format, so the experts are dequantized: only those in use, if few."""
-    x, experts = slots.rows, slots.experts
-    # On the CPU, gather_mm takes only float32.
-    x = widened(x) if _graph.is_on_gpu() else x.astype(mx.float32)
-    if weights.weight.ndim == 3 and experts.size < len(weights.weight):
+    """For unquantized weights, and FP8, which MLX lacks. If few are used, only those convert."""
+    x, experts, is_fp8 = slots.rows, slots.experts, weights.scales is not None
+    if not _graph.is_on_gpu():
+        # There, gather_mm takes only float32.
+        x = x.astype(mx.float32)
+    elif is_fp8:
+        x = widened(x)
+    is_converted = weights.weight.dtype != x.dtype
+    if is_converted and weights.weight.ndim == 3 and experts.size < len(weights.weight):
         used = {name: array[experts.flatten()] for name, array in named_arrays(weights).items()}
         weights = with_arrays(weights, used)
         experts = mx.arange(experts.size).reshape(experts.shape)
+    w = dequantized_fp8(weights, x.dtype) if is_fp8 else weights.weight.astype(x.dtype)
     # On CUDA, it assumes that experts lie back to back, and takes at most 1024 of them sorted.
-    w = mx.contiguous(dequantized_fp8(weights, x.dtype))
-    is_sorted = slots.is_sorted and w.shape[0] <= 1024
+    w = _ext.aligned(w, _graph.stream()) if mx.cuda.is_available() else w
+    is_sorted = slots.is_sorted and math.prod(w.shape[:-2]) <= 1024
     w = w.swapaxes(-1, -2) if transpose else w
     # On CUDA, gather_mm faults on rows that are not whole 16-byte vectors.
     k, n = w.shape[-2:]
@@ -99,7 +107,8 @@ def _quantized_matmul(slots: Slots, weights: ExpertWeights, transpose: bool) -> 
 
 def _matmul(slots: Slots, weights: ExpertWeights, transpose: bool = True) -> mx.array:
     slots = slots._replace(experts=mx.maximum(slots.experts, 0))
-    y = (_dense_matmul if weights.mode == "fp8" else _quantized_matmul)(slots, weights, transpose)
+    is_dense = weights.scales is None or weights.mode == "fp8"
+    y = (_dense_matmul if is_dense else _quantized_matmul)(slots, weights, transpose)
     if weights.bias is None:
         return y
     return y.astype(mx.float32) + weights.bias.reshape(-1, 1, y.shape[-1])[slots.experts]

@@ -20,6 +20,8 @@ def integer_codes(w: mx.array, bits: int) -> mx.array:
 
 def weight_gradients(dequantized: mx.array, weights: ExpertWeights) -> dict[str, mx.array]:
     """By the names of the fields. `dequantized` is the float32 gradient of each weight."""
+    if weights.scales is None:
+        return {"weight": dequantized}
     codes = weights.weight
     if weights.block is not None:
         values = e4m3_values(codes)

@@ -14,7 +14,7 @@ from mlx_moe.reference.casts import (
     to_e4m3,
 )
 from mlx_moe.reference.formats import dequantize
-from mlx_moe.reference.matmuls import expert_mlp, gather_qmm, scaled_mm
+from mlx_moe.reference.matmuls import expert_mlp, gather_mm, gather_qmm, scaled_mm
 from mlx_moe.reference.permute import permute, unpermute
 from mlx_moe.reference.route import route
 from mlx_moe.reference.sort import align_block_size, sort_chunks, sort_experts, sort_mask
@@ -25,6 +25,7 @@ __all__ = [
     "cast_back",
     "dequantize",
     "expert_mlp",
+    "gather_mm",
     "gather_qmm",
     "per_block_cast",
     "per_channel_cast",

@@ -1,5 +1,6 @@
 """The activations, from each one's name and parameters as the manual gives them."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -43,6 +44,8 @@ FORMULAS: dict[str, Callable[..., Array]] = {
     "swiglu_capped": _swiglu_capped,
     "geglu": lambda g, u: g / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (g + 0.044715 * g**3))) * u,
     "situ": _situ,
+    "gelu_erf": lambda g, u: g / 2 * np.vectorize(math.erfc, "d")(-g / 2**0.5) * u,
+    "relu": lambda g, u: np.maximum(g, 0) * u,
     "relu2": lambda g, u: np.maximum(g, 0) ** 2 * u,
 }
 

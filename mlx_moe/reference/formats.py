@@ -46,6 +46,8 @@ def dequantize(weights: ExpertWeights, expert: int, length: int | None = None) -
     def own(array: Any) -> Any:
         return array[tuple(int(i) for i in np.unravel_index(expert, array.shape[:-2]))]
 
+    if weights.scales is None:
+        return wide(floats(own(weights.weight), "weight, which has no scales,"))
     if weights.block is not None:
         bare = E4M3[to_numpy(own(weights.weight))]
         if isinstance(weights.scales, PreshuffledScales):

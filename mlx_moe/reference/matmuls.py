@@ -46,7 +46,7 @@ def gather_qmm(
     )
     right = np.where(left < 0, -1, right)
     rows = rows.reshape(math.prod(rows.shape[:-2]), *rows.shape[-2:])
-    length = scales.shape[-1] * (group_size or MODES[mode].group_size)
+    length = w.shape[-1] if scales is None else w.shape[-1] * 32 // (bits or MODES[mode].bits)
     y = np.zeros((*right.shape, rows.shape[-2], w.shape[-2] if transpose else length))
     for expert in np.unique(right[right >= 0]):
         matrix = dequantize(weights, expert)
@@ -54,6 +54,22 @@ def gather_qmm(
         a, b = map(np.abs, operands) if absolute else operands
         y[right == expert] = np.tensordot(a, b, 1)
     return y[0] if x.ndim == 1 else y
+
+
+def gather_mm(
+    a: Any,
+    b: Any,
+    /,
+    lhs_indices: Any = None,
+    rhs_indices: Any = None,
+    *,
+    sorted_indices: bool = False,
+    absolute: bool = False,
+) -> Array:
+    """`absolute` is as in `gather_qmm`."""
+    rows, matrices = np.atleast_2d(wide(a)), wide(b)[:, None] if b.ndim == 1 else wide(b)
+    y = gather_qmm(rows, matrices, None, None, lhs_indices, rhs_indices, False, absolute=absolute)
+    return y.squeeze(tuple(axis for axis, given in ((-2, a), (-1, b)) if given.ndim == 1))
 
 
 def scaled_mm(

@@ -2,20 +2,21 @@ import mlx.core as mx
 import numpy as np
 import pytest
 from support import problems
-from support.accuracy import assert_close, check_layer, rms
+from support.accuracy import assert_close, check_layer, eps, rms
 from support.problems import AFFINE4, AFFINE8, DTYPES, MXFP4, NVFP4, Format, evaluated
 
 import mlx_moe
-from mlx_moe import Activation
+from mlx_moe import Activation, reference
+from mlx_moe._activation import KINDS
+from mlx_moe._stock import activations as stock_activations
 
+# Each kind as it comes, and then with bounds that its inputs pass.
 ACTIVATIONS = [
+    *(Activation(kind) for kind in KINDS[2:]),
     Activation("swiglu", limit=0.8),
     Activation("swiglu_oai", alpha=1.5, limit=0.9),
     Activation("swiglu_capped", limit=0.5),
-    Activation("geglu"),
     Activation("situ", beta=0.7, linear_beta=1.3),
-    Activation("situ"),
-    Activation("relu2"),
 ]
 
 
@@ -46,6 +47,34 @@ def test_each_projection_has_its_own_format(engine, tile, rng):
 def test_activations(engine, rng, activation):
     (x, ids, weights), layer = small(rng, 1, bias=True)
     check_layer(engine, x, ids % 5, weights, **layer, activation=activation)
+
+
+def test_every_native_kind_has_a_stock_and_a_reference_formula():
+    assert set(KINDS[1:]) == set(stock_activations.FORMULAS) == set(reference.activations.FORMULAS)
+
+
+@pytest.mark.parametrize("kind", KINDS[1:])
+@pytest.mark.long_if_simulated
+def test_a_formula_alone_to_the_last_digits(engine, kind):
+    """A whole layer's tolerance would not tell the two GELUs apart."""
+    identity = mlx_moe.ExpertWeights(evaluated(np.eye(64, dtype=np.float32)[None]))
+    up = mlx_moe.ExpertWeights(mx.zeros((1, 64, 64)), bias=mx.full((1, 64), 1.5))
+    x, layer = (
+        evaluated(np.arange(-32, 32, dtype=np.float32)[None] / 4),
+        {"gate": identity, "up": up},
+    )
+    y = mlx_moe.expert_mlp(x, mx.array([[0]]), None, **layer, down=identity, activation=kind)
+    expected = reference.activate(np.array(x, np.float64), 1.5, kind)
+    np.testing.assert_allclose(
+        np.array(y)[0], expected, rtol=16 * eps(mx.float32, engine), atol=4e-6
+    )
+
+
+def test_gelu_is_the_tanh_form_and_gelu_erf_the_exact_one():
+    values = [
+        reference.activate(np.array(-1.0), 1.0, kind) for kind in ("gelu", "gelu_erf", "relu")
+    ]
+    np.testing.assert_allclose(values, [-0.15880801, -0.15865525, 0], rtol=1e-7)
 
 
 def test_no_gate_and_a_ragged_output(engine, tile, rng):

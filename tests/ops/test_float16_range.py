@@ -42,6 +42,7 @@ def test_rows_of_down_overflow_before_they_are_weighted(engine, tokens):
 
 
 @pytest.mark.parametrize("tokens", [1, 70])
+@pytest.mark.long_if_simulated
 def test_a_gate_overflows_before_it_is_multiplied(engine, tokens):
     layer, (x, ids, weights) = layer_of(2048, 2.0**-14, 2.0**-6), routed(tokens, 0.5)
     cotangent = mx.full((tokens, 64), 1, HALF)
@@ -52,6 +53,7 @@ def test_a_gate_overflows_before_it_is_multiplied(engine, tokens):
 
 
 @pytest.mark.parametrize("tokens", [1, 70])
+@pytest.mark.long_if_simulated
 def test_a_projection_overflows_before_its_bias(engine, tokens):
     layer, (x, ids, _) = layer_of(0.5, 0.5, 1.5), routed(tokens, 1)
     layer["down"] = replace(layer["down"], bias=mx.full((2, 64), -49152, HALF))
@@ -59,6 +61,7 @@ def test_a_projection_overflows_before_its_bias(engine, tokens):
 
 
 @pytest.mark.parametrize("has_left", [False, True])
+@pytest.mark.long_if_simulated
 def test_the_experts_shares_of_a_gradient_overflow_and_cancel(engine, has_left):
     made = constant_weights((2, 64, 64), 1, HALF)
     made.biases = made.biases * mx.array([2048, -2047], HALF)[:, None, None]
@@ -77,6 +80,7 @@ def test_a_sum_of_x_overflows_before_it_is_scaled(engine, tokens):
 
 @pytest.mark.parametrize("tokens", [1, 70])
 @pytest.mark.parametrize("mode", ["affine", "mxfp4", "nvfp4", "fp8"])
+@pytest.mark.long_if_simulated
 def test_a_dequantized_weight_overflows_before_it_is_multiplied(engine, tokens, mode):
     """Each weight is 6 * 2^15."""
     if engine.has_tiles and tokens > 1:

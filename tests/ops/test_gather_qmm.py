@@ -5,35 +5,20 @@ import numpy as np
 import pytest
 from support import problems
 from support.accuracy import check_matmul, eps, rms
-from support.problems import AFFINE4, DECODERS, DTYPES, MXFP8, NVFP4, evaluated, normal
+from support.problems import (
+    AFFINE4,
+    DECODERS,
+    DTYPES,
+    MXFP8,
+    NVFP4,
+    SIGNATURES,
+    evaluated,
+    indices,
+    normal,
+)
 
 import mlx_moe
 from mlx_moe import reference
-
-# x's shape less K, w's batch, and the shapes of the left and right indices.
-SIGNATURES = [
-    ((4, 1, 1), (5,), None, (4, 3)),
-    ((2, 4, 1, 1), (5,), None, (2, 4, 3)),
-    ((6, 1), (5,), None, (6,)),
-    ((1, 3, 1), (5,), None, (4, 3)),
-    ((3, 7), (5,), (4,), (4,)),
-    ((3, 2), (5,), (4, 1), (1, 2)),
-    ((2, 3, 5), (4,), (2, 4), None),
-    ((3, 19), (2, 3), None, (2, 3)),
-    ((9,), (5,), None, ()),
-    ((9,), (), (2,), (2,)),
-    ((2, 1, 3), (4,), None, None),
-    ((2, 35), (), None, None),
-    ((), (), None, None),
-    ((0, 1), (5,), None, (0,)),
-    ((3, 0), (5,), None, (3,)),
-]
-
-
-def indices(rng, shape, batch):
-    return (
-        None if shape is None else evaluated(rng.integers(0, np.prod(batch) or 1, shape, np.int32))
-    )
 
 
 @pytest.mark.parametrize("transpose", [True, False])

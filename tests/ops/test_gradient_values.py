@@ -38,6 +38,7 @@ def slopes(function, point, step=1e-6):
 
 
 @pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float16], ids=str)
+@pytest.mark.long_if_simulated
 def test_a_bias_sums_over_all_of_its_tokens(engine, dtype):
     up, down = constant_weights((2, 32, 32), 0, dtype), constant_weights((2, 1, 32), 0, dtype)
     x, ids = mx.zeros((TOKENS, 32), dtype), mx.arange(TOKENS)[:, None] % 2
@@ -55,6 +56,7 @@ def test_an_experts_scale_sums_over_all_of_its_tokens(engine):
     assert values(gradient(mx.ones(2, mx.bfloat16))) == [TOKENS / 2]
 
 
+@pytest.mark.long_if_simulated
 def test_a_gathered_row_sums_over_all_of_its_uses(engine):
     arrays, options = problems.quantized(constant_weights((1, 1, 32), 1, mx.bfloat16))
     left, right = mx.arange(TOKENS) % 3 - 1, mx.zeros(TOKENS, mx.int32)
@@ -69,6 +71,7 @@ def test_a_token_that_was_sorted_sums_over_all_of_its_slots():
     assert values(gradient(mx.ones((2, 1, 1, 8), mx.bfloat16))) == [512]
 
 
+@pytest.mark.long_if_simulated
 def test_a_dense_layers_bias(engine, rng):
     made = problems.weights(rng, (8, 64), dtype=mx.float32, bias=True)
     x, cotangent = normal(rng, 3, 5, 64, dtype=mx.float32), normal(rng, 3, 5, 8, dtype=mx.float32)
@@ -96,6 +99,7 @@ def test_global_scale(engine, rng, transpose):
     assert_within(wide(got), expected, 16 * 2.0**-10 * rms(expected))
 
 
+@pytest.mark.long_if_simulated
 def test_global_scales_in_a_layer(engine, rng):
     layer = problems.layer(rng, 2, 32, 32, (NVFP4,) * 3)
     x, ids, weights = problems.routed(rng, 6, 2, 2, 32, mx.float32)
@@ -145,6 +149,7 @@ def test_rounded_scores_pass_back_more_than_float16_holds(engine):
 
 
 @pytest.mark.parametrize("kind", KINDS[1:])
+@pytest.mark.long_if_simulated
 def test_gates_far_from_zero(engine, kind):
     """Each token's gate is its first input, and up is a constant."""
     gates = np.array([-1e20, -300, -3, 0.5, 3, 300, 1e15 if kind == "relu2" else 1e20])

@@ -17,6 +17,7 @@ LAYER, FP8_LAYER = problems.layer(_rng, 4, 64, 64), problems.fp8_layer(_rng, 4, 
 UP, _ = problems.quantized(LAYER["up"])
 ONE = [evaluated(array[0]) for array in UP]
 B, B_SCALES = problems.fp8(_rng, (4, 8, 64), (1, 64))
+PLAIN = evaluated(normal(_rng, 4, 8, 64).swapaxes(-1, -2))
 CHUNKS = evaluated([2, 3]), evaluated([1, 0])
 
 
@@ -73,6 +74,7 @@ FOLLOWING = {
     "expert_mlp, unsummed": lambda x, wide_ids: layer(x, wide_ids, None),
     "gather_qmm": lambda matrices, ids: mlx_moe.gather_qmm(matrices, *UP, None, ids),
     "gather_qmm, one matrix": lambda x: mlx_moe.gather_qmm(x, *ONE),
+    "gather_mm": lambda matrices, ids: mlx_moe.gather_mm(matrices, PLAIN, None, ids),
     "scaled_mm": lambda x, first_ids: scaled(x, first_ids, (1, 64)),
     "route": lambda logits: mlx_moe.route(logits, 2),
     "sort_experts": lambda narrow_ids: mlx_moe.sort_experts(narrow_ids, 4, block_size=4),
@@ -107,6 +109,7 @@ OTHERS = {
 
 
 @pytest.mark.parametrize("name", [*FOLLOWING, *OTHERS])
+@pytest.mark.long_if_simulated
 def test_other_token_counts(engine, name):
     function = (FOLLOWING | OTHERS)[name]
     names = function.__code__.co_varnames[: function.__code__.co_argcount]

@@ -50,6 +50,7 @@ def test_no_op_sets_a_default(engine, every_op, monkeypatch):
     assert all(array.size for array in every_op(engine.stream))
 
 
+@pytest.mark.long_if_simulated
 def test_nothing_is_left_on_the_default_stream(engine, every_op):
     """A thread cannot evaluate what is on the default stream of another."""
     shared = mx.new_thread_unsafe_stream(engine.stream)

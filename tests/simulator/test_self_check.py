@@ -342,6 +342,21 @@ def test_right_matmuls_pass_their_check(mac, rng, format, transpose):
         assert passes_its_check(mac, engine, tile, False, build)
 
 
+@pytest.mark.parametrize(
+    "dtype", [DTYPES[0], *(pytest.param(d, marks=pytest.mark.long) for d in DTYPES[1:])], ids=str
+)
+@pytest.mark.parametrize("tokens", [1, 40])
+def test_right_unquantized_matmuls_pass_their_check(mac, rng, dtype, tokens):
+    layer = problems.layer(rng, 4, 128, 64, (problems.UNQUANTIZED,) * 3, dtype)
+    x, ids, weights = problems.routed(rng, tokens, 3, 4, 128, dtype)
+    with mac.asked_for("nax"):
+        for b in (layer["up"].weight.swapaxes(-1, -2), layer["down"].weight):
+            mac.entries.clear()
+            mlx_moe.gather_mm(x[:, None, None], b, None, ids)
+            assert mac.entries
+        mlx_moe.expert_mlp(x, ids, weights, **layer)
+
+
 @pytest.mark.parametrize("name", ["nax", "simdgroup"])
 def test_a_dense_matmul_is_checked_with_a_sort_too(mac, rng, name):
     made = problems.weights(rng, (40, 128))

@@ -76,6 +76,11 @@ def valid_calls():
         ("expert_mlp", routed | layer),
         ("expert_mlp", routed | problems.layer(rng, 4, 128, 64, (problems.NVFP4,) * 3)),
         ("expert_mlp", routed | problems.fp8_layer(rng, 4, 128, 64)),
+        ("expert_mlp", routed | problems.layer(rng, 4, 128, 64, (problems.UNQUANTIZED,) * 3)),
+        (
+            "gather_mm",
+            {"a": x[:, None, None], "b": problems.normal(rng, 4, 128, 9), "rhs_indices": ids},
+        ),
         ("gather_qmm", matmul | {"x": x[:, None, None]}),
         ("gather_qmm", matmul | {"x": x[:, None, :64], "lhs_indices": ids, "transpose": False}),
         ("patch", model),

@@ -21,6 +21,8 @@ class Format(NamedTuple):
 
 AFFINE4, AFFINE8 = Format("affine", 4, 64), Format("affine", 8, 64)
 MXFP4, MXFP8, NVFP4 = Format("mxfp4", 4, 32), Format("mxfp8", 8, 32), Format("nvfp4", 4, 16)
+# Plain floating point, of the type that is asked for.
+UNQUANTIZED = Format("unquantized", 0, 1)
 FORMATS = (
     *(Format("affine", bits, group) for bits in (1, 2, 3, 4, 5, 6, 8) for group in (32, 64, 128)),
     *(MXFP4, MXFP8, NVFP4),
@@ -42,6 +44,9 @@ def normal(rng, *shape, dtype=mx.bfloat16):
 def weights(rng, shape, format=AFFINE4, dtype=mx.bfloat16, *, bias=False, global_scale=True):
     """Any codes at all, with scales of both signs, so that a matmul of unit inputs is near 1."""
     *outer, k = shape
+    if format == UNQUANTIZED:
+        values = evaluated(rng.standard_normal(shape, np.float32) * max(k, 1) ** -0.5, dtype)
+        return ExpertWeights(values, bias=normal(rng, *outer, dtype=dtype) if bias else None)
     words = rng.integers(0, 2**32, (*outer, k * format.bits // 32), np.uint32)
     groups = (*outer, k // format.group)
     size = max(k, 1) ** -0.5
@@ -144,3 +149,29 @@ def amid(array, filler):
     view = mx.concatenate([fence, array.flatten(), fence])[64:-64].reshape(array.shape)
     mx.eval(view)
     return view
+
+
+# x's shape less K, w's batch, and the shapes of the left and right indices.
+SIGNATURES = [
+    ((4, 1, 1), (5,), None, (4, 3)),
+    ((2, 4, 1, 1), (5,), None, (2, 4, 3)),
+    ((6, 1), (5,), None, (6,)),
+    ((1, 3, 1), (5,), None, (4, 3)),
+    ((3, 7), (5,), (4,), (4,)),
+    ((3, 2), (5,), (4, 1), (1, 2)),
+    ((2, 3, 5), (4,), (2, 4), None),
+    ((3, 19), (2, 3), None, (2, 3)),
+    ((9,), (5,), None, ()),
+    ((9,), (), (2,), (2,)),
+    ((2, 1, 3), (4,), None, None),
+    ((2, 35), (), None, None),
+    ((), (), None, None),
+    ((0, 1), (5,), None, (0,)),
+    ((3, 0), (5,), None, (3,)),
+]
+
+
+def indices(rng, shape, batch):
+    return (
+        None if shape is None else evaluated(rng.integers(0, np.prod(batch) or 1, shape, np.int32))
+    )

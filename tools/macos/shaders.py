@@ -15,12 +15,12 @@ import mlx.core as mx
 import mlx_moe
 from mlx_moe import ExpertWeights, _engines, _ext
 from mlx_moe._activation import KINDS
-from mlx_moe._weights import MODES
+from mlx_moe._weights import FLOAT_TYPES, MODES
 
-_TYPES = (mx.bfloat16, mx.float16, mx.float32)
 _FORMATS = (
     *(("affine", bits) for bits in (1, 2, 3, 4, 5, 6, 8)),
     *((mode, packing.bits) for mode, packing in MODES.items() if mode != "affine"),
+    ("unquantized", 0),
 )
 # MLX compiles for the newest language that the system has, and NAX needs 4.0.
 _STANDARDS = ("metal3.1", "metal4.0")
@@ -28,6 +28,8 @@ _STANDARDS = ("metal3.1", "metal4.0")
 
 def _weights(mode: str, bits: int, dtype: mx.Dtype) -> ExpertWeights:
     """[2, 128, 128]"""
+    if mode == "unquantized":
+        return ExpertWeights(mx.zeros((2, 128, 128), dtype))
     if mode == "fp8":
         codes = mx.zeros((2, 128, 128), mx.uint8)
         return ExpertWeights(codes, mx.ones((2, 1, 1)), mode=mode, block=(128, 128))
@@ -44,7 +46,7 @@ def _matmuls(engine: str) -> Iterator[Any]:
     for transpose, (mode, bits) in itertools.product((True, False), _FORMATS):
         for place in itertools.count():
             turn = next(turns)
-            dtype, activation = _TYPES[turn % 3], KINDS[1:][turn % len(KINDS[1:])]
+            dtype, activation = FLOAT_TYPES[turn % 3], KINDS[1:][turn % len(KINDS[1:])]
             tiles = _ext.candidate_tiles(_ext.EngineKind[engine], dtype, transpose)
             if place >= len(tiles):
                 break
@@ -61,7 +63,7 @@ def _matmuls(engine: str) -> Iterator[Any]:
 
 def _others() -> Iterator[Any]:
     routing = mlx_moe.sort_experts(mx.zeros((4, 2), mx.int32), 2)
-    for dtype, width in itertools.product(_TYPES, (128, 3)):
+    for dtype, width in itertools.product(FLOAT_TYPES, (128, 3)):
         x, weights = mx.zeros((4, width), dtype), mx.zeros((4, 2))
         yield mlx_moe.route(x, 2)
         rows = mlx_moe.permute(x, routing)
