@@ -6,7 +6,7 @@ from typing import Any
 
 @dataclass
 class CommandBuffers:
-    """Takes the records that mlx_moe hands to its launch hook. The limits are a base or Pro chip's."""
+    """Takes the records of mlx_moe's launch hook. The limits are a base or Pro chip's."""
 
     most_launches: int = 40
     most_mebi_elements: int = 40
