@@ -126,6 +126,7 @@ def expert_mlp(call: Sample, is_ragged: bool) -> Iterator[Sample]:
 
     for own in FLOAT_TYPES:
         yield from routing.weighted_sums(own, given_n)
+    sizes = _Sizes(_ext.Plan(sizes.down), is_ragged)
     yield from _gathers(sizes, x.dtype, down, True, given_n, given_hidden)
     if down.block is not None:
         yield from _scaled(

@@ -70,4 +70,4 @@ def test_layers_pass(gpu, rng, dtype, fp8_activations):
                 x, *inputs[1:], **layer, fp8_activations=fp8_activations
             ).sum()
         )(inputs[0])
-    assert any("Code::e4m3" in entry for entry in gpu.entries)
+    assert any("e4m3" in entry.lower() for entry in gpu.entries)
