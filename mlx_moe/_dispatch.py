@@ -46,8 +46,6 @@ class Op:
             except TypeError:
                 raise explain(self.build, arguments) from None
             except _ext.Unchecked:
-                outputs = []
-            if not outputs:
                 if not self._passes_check(path, stream, arguments, is_last=path is paths[-1]):
                     continue
                 # Threads that met a kernel at once may each have made a copy of it.

@@ -45,7 +45,7 @@ def passes(op: str, path: Path, stream: Stream, arguments: Arguments, *, is_last
 
     message = f"mlx_moe: {op} failed its check on the {path.name} engine: {_failures[key]}"
     if is_last:
-        raise RuntimeError(message)
+        raise RuntimeError(message) from None
     if is_news:
         warnings.warn(f"{message}. The next path takes over.", RuntimeWarning, stacklevel=5)
     return False

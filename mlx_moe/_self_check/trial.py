@@ -13,7 +13,7 @@ from mlx_moe._self_check import casts, matmuls, routing
 from mlx_moe._self_check.sample import Sample
 from mlx_moe.reference.arrays import to_numpy
 
-# Rounding to bfloat16 stays under a quarter of this, and a misplaced element is far over it.
+# Rounding to bfloat16 stays under a third of this, and a misplaced element is far over it.
 _TOLERANCE = 0.05
 
 # (the call, whether sizes may be ragged where the call's are not) -> samples

@@ -307,12 +307,12 @@ def passes_its_check(mac, engine, tile, counts_first, build):
     return mac.entries != []
 
 
-def every_tile(dtype, transpose=True):
+def every_tile(dtype, transpose=True, *, every=False):
     """Each tile once, since the engines share those that use no matrix instruction."""
     return {
         repr(tile): (engine, tile)
         for engine in ("nax", "simdgroup")
-        for tile in targets.tiles(engine, dtype, transpose)
+        for tile in targets.tiles(engine, dtype, transpose, every=every)
     }.values()
 
 
@@ -327,6 +327,19 @@ def test_right_layers_pass_their_check(mac, rng, format):
         inputs = problems.routed(rng, 5, 2, 4, 128, dtype)
         build = partial(mlx_moe.expert_mlp, *inputs, **layer, activation=kind)
         assert passes_its_check(mac, engine, tile, turn % 2 == 1, build)
+
+
+@pytest.mark.long
+def test_the_tuners_candidates_pass_their_check(mac, rng):
+    """One that failed would only be left out, and nobody would know."""
+    layer, inputs = problems.layer(rng, 4, 512, 256), problems.routed(rng, 5, 2, 4, 512)
+    tiles = every_tile(mx.bfloat16, every=True)
+    checked = [
+        passes_its_check(mac, engine, tile, False, partial(mlx_moe.expert_mlp, *inputs, **layer))
+        for engine, tile in tiles
+    ]
+    # Tiles that differ only in what they learn at run time share their kernels.
+    assert sum(checked) > len(every_tile(mx.bfloat16))
 
 
 @pytest.mark.long
