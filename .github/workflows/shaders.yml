@@ -1,4 +1,4 @@
-# This workflow has not run yet.
+# This workflow has been linted, but has not run yet.
 name: Shaders
 
 on:

@@ -8,9 +8,10 @@ from functools import cache, partial
 import mlx.core as mx
 import numpy as np
 
-from mlx_moe import ExpertWeights, expert_mlp, reference
+from mlx_moe import reference
 from mlx_moe._bench.timing import LONGEST_CHAIN, Chain
-from mlx_moe._weights import named_arrays
+from mlx_moe._ops.expert_mlp import expert_mlp
+from mlx_moe._weights import ExpertWeights, named_arrays
 from mlx_moe.reference.arrays import Array
 
 # (x, ids, routing weights) -> the summed output
