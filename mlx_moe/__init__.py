@@ -18,7 +18,9 @@ from mlx_moe._ops.sort import Routing, align_block_size, sort_chunks, sort_exper
 from mlx_moe._weights import ExpertWeights
 
 if TYPE_CHECKING:
-    from mlx_moe._models.parallel import load_expert_parallel
+    from mlx_moe._checkpoints.hook import install
+    from mlx_moe._checkpoints.loading import load
+    from mlx_moe._checkpoints.parallel import load_expert_parallel
     from mlx_moe._models.patching import patch, status, unpatch
 
     __version__: str
@@ -35,6 +37,8 @@ __all__ = [
     "expert_mlp",
     "gather_mm",
     "gather_qmm",
+    "install",
+    "load",
     "load_expert_parallel",
     "patch",
     "per_block_cast",
@@ -55,10 +59,12 @@ __all__ = [
 # These import NumPy or mlx.nn, which most programs need not wait for.
 _LAZY_MODULES = ("nn", "reference")
 _LAZY_FUNCTIONS = {
-    "load_expert_parallel": "parallel",
-    "patch": "patching",
-    "status": "patching",
-    "unpatch": "patching",
+    "install": "_checkpoints.hook",
+    "load": "_checkpoints.loading",
+    "load_expert_parallel": "_checkpoints.parallel",
+    "patch": "_models.patching",
+    "status": "_models.patching",
+    "unpatch": "_models.patching",
 }
 
 
@@ -68,5 +74,5 @@ def __getattr__(name: str) -> object:
     if name in _LAZY_MODULES:
         return importlib.import_module(f"mlx_moe.{name}")
     if name in _LAZY_FUNCTIONS:
-        return getattr(importlib.import_module(f"mlx_moe._models.{_LAZY_FUNCTIONS[name]}"), name)
+        return getattr(importlib.import_module(f"mlx_moe.{_LAZY_FUNCTIONS[name]}"), name)
     raise AttributeError(f"module 'mlx_moe' has no attribute {name!r}")

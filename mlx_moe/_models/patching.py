@@ -112,6 +112,9 @@ def status(model: Module) -> Report:
     """What is running now, which LoRA, fusing or quantizing may have changed since `patch`."""
     report = Report(_engines.resolve(None)[0][0].name)
     layers = expert_layers(model)
+    if origin := vars(model).get("_origin"):
+        report.layout, report.unapplied = origin.layout, origin.unapplied
+        report.widened = origin.widened
     for layer in layers:
         path, module, site = layer.path, layer.module, layer.site
         if layer.formula.obstacle:

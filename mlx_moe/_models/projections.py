@@ -15,12 +15,19 @@ import mlx.nn as nn
 
 from mlx_moe._models.swap import Module, Swapped, stock_class, with_children
 from mlx_moe._ops.gather_qmm import matmul
-from mlx_moe._weights import ExpertWeights, weights_of
+from mlx_moe._weights import ExpertWeights, named_arrays, weights_of, with_arrays
 
 _PARAMETERS = frozenset(["weight", "scales", "biases", "bias", "global_scale"])
 _SETTINGS = _PARAMETERS.union(
     ["group_size", "bits", "mode", "num_embeddings", "dims", "_no_grad", "_training", "_share"]
 )
+
+
+class Encoded(nn.Module):  # type: ignore[misc]
+    """The base of our own layers, which say what their weights are and keep their input's type."""
+
+    def weights(self) -> ExpertWeights:
+        raise NotImplementedError
 
 
 def _takes_ids(module: Module) -> bool:
@@ -61,20 +68,23 @@ def input_width(leaf: Module) -> int:
     weight = leaf["weight"]
     if weight.dtype != mx.uint32:
         return int(weight.shape[-1])
-    return int(weight.shape[-1] * 32 // (leaf.bits or (8 if leaf.mode == "mxfp8" else 4)))
+    own = weights(leaf)
+    return int(weight.shape[-1] * 32 // (own.bits or (8 if own.mode == "mxfp8" else 4)))
 
 
 def format_name(leaf: Module) -> str:
-    if "scales" not in leaf:
+    if leaf["weight"].dtype not in (mx.uint8, mx.uint32):
         return str(leaf["weight"].dtype).removeprefix("mlx.core.")
-    width = input_width(leaf)
-    return (
-        f"{leaf.mode}{leaf['weight'].shape[-1] * 32 // width}/{width // leaf['scales'].shape[-1]}"
-    )
+    own, width = weights(leaf), input_width(leaf)
+    if own.block is not None:
+        return f"{own.mode}/{own.block[0]}x{own.block[1]}"
+    return f"{own.mode}{own.weight.shape[-1] * 32 // width}/{width // own.scales.shape[-1]}"
 
 
 def result_type(leaf: Module, dtype: mx.Dtype) -> mx.Dtype:
     """What MLX's own product and bias make of an input of this type."""
+    if isinstance(leaf, Encoded):
+        return dtype
     get = leaf.get
     arrays = (get("scales"), get("biases")) if "biases" in leaf else ()
     for array in (*(arrays if "scales" in leaf else (leaf["weight"],)), get("bias")):
@@ -84,22 +94,39 @@ def result_type(leaf: Module, dtype: mx.Dtype) -> mx.Dtype:
 
 
 def weights(leaf: Module) -> ExpertWeights:
-    return weights_of(leaf)
+    return leaf.weights() if isinstance(leaf, Encoded) else weights_of(leaf)
 
 
 def halves(leaf: Module) -> tuple[ExpertWeights, ExpertWeights]:
     """The gate and the up projection of a leaf that joins them, as views."""
     whole = weights(leaf)
-    arrays = {name: getattr(whole, name) for name in ("weight", "scales", "biases", "bias")}
-    parts = {name: mx.split(a, 2, axis=1) for name, a in arrays.items() if a is not None}
-    changes: list[Any] = [{name: pair[i] for name, pair in parts.items()} for i in range(2)]
-    return replace(whole, **changes[0]), replace(whole, **changes[1])
+    height = whole.weight.shape[1]
+    if whole.block is not None and height // 2 % whole.block[0]:
+        scales = whole.scales[:, mx.arange(height) // whole.block[0]]
+        whole = replace(whole, scales=scales, block=(1, whole.block[1]))
+    pairs = {
+        name: mx.split(array, 2, axis=1) if array.ndim > 1 else [array] * 2
+        for name, array in named_arrays(whole).items()
+    }
+    if _has_two_global_scales(whole):
+        pairs["global_scale"] = [half.squeeze(1) for half in pairs["global_scale"]]
+    gate, up = (with_arrays(whole, {name: pair[i] for name, pair in pairs.items()}) for i in (0, 1))
+    return gate, up
+
+
+def _has_two_global_scales(own: ExpertWeights) -> bool:
+    return own.global_scale is not None and own.global_scale.ndim == 2
 
 
 def product(leaf: Module, x: mx.array, ids: Any = None) -> mx.array:
     """What the leaf's own code gives, but zeros for an id out of range. Dense without `ids`."""
-    dtype = result_type(leaf, x.dtype)
-    return matmul(x if x.dtype == dtype else x.astype(dtype), weights(leaf), ids, True, None)
+    own, dtype = weights(leaf), result_type(leaf, x.dtype)
+    if x.dtype != dtype:
+        x = x.astype(dtype)
+    if _has_two_global_scales(own):
+        return mx.concatenate([matmul(x, half, ids, True, None) for half in halves(leaf)], axis=-1)
+    y = matmul(x, own, ids, True, None)
+    return y if y.dtype == dtype else y.astype(dtype)
 
 
 _verdicts: dict[Callable[..., Any], bool] = {}
@@ -107,6 +134,8 @@ _verdicts: dict[Callable[..., Any], bool] = {}
 
 def is_plain(leaf: Module, method: str = "__call__") -> bool:
     """Whether the leaf is its product and bias, and nothing else. It may be a dense one."""
+    if isinstance(leaf, Encoded):
+        return True
     code = getattr(stock_class(leaf), method)
     if code not in _verdicts:
         if not (_PARAMETERS.issuperset(leaf) and _SETTINGS.issuperset(vars(leaf))):
@@ -116,7 +145,7 @@ def is_plain(leaf: Module, method: str = "__call__") -> bool:
 
 
 def is_served(leaf: Module) -> bool:
-    return "scales" in leaf and is_plain(leaf)
+    return ("scales" in leaf or isinstance(leaf, Encoded)) and is_plain(leaf)
 
 
 def _gives_the_product(leaf: Module, code: Callable[..., mx.array]) -> bool:

@@ -2,6 +2,31 @@
 
 from collections import defaultdict
 from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from mlx_moe._checkpoints.files import Tensor
+
+
+class Extent(NamedTuple):
+    """Where some rows of a parameter lie in the checkpoint's files."""
+
+    # By the field of `ExpertWeights` that each one becomes.
+    tensors: dict[str, Tensor]
+    # Counted through all of a stack's matrices.
+    rows: range
+    # The codes' bytes are in the file just as the kernels read them, row after row.
+    is_verbatim: bool
+
+
+@dataclass(frozen=True)
+class Origin:
+    """What a model keeps of the publisher's checkpoint that it was loaded from."""
+
+    layout: str
+    unapplied: list[str]
+    widened: list[str]
+    # For each quantized parameter, its rows in turn.
+    extents: dict[str, list[Extent]] = field(repr=False)
 
 
 @dataclass
@@ -24,9 +49,19 @@ class Report:
     dense: list[str] = field(default_factory=list)
     # Dense layers that appeared after `patch`, as fusing LoRA makes them.
     stock_dense: list[str] = field(default_factory=list)
+    # The publisher's `quant_method`, if the checkpoint was not in MLX's layout.
+    layout: str | None = None
+    # The checkpoint's scales for activations, which are never quantized here.
+    unapplied: list[str] = field(default_factory=list)
+    # Parameters, never experts, that had to be dequantized.
+    widened: list[str] = field(default_factory=list)
 
     def summary(self) -> str:
         """One line."""
+        unapplied = f"; activations stay unquantized ({', '.join(self.unapplied)} not applied)"
+        return self._counts() + (unapplied if self.unapplied else "")
+
+    def _counts(self) -> str:
         total = len(self.patched) + len(self.skipped)
         if not total:
             done = f"{len(self.dense)} layers run on {self.engine}" if self.dense else ""
@@ -53,6 +88,7 @@ class Report:
             "unfused": self.unfused,
             "stock router": self.stock_routers,
             "tuned": self.tuned,
+            "widened": dict.fromkeys(self.widened, "its module cannot hold the stored codes"),
             "stock": dict.fromkeys(self.stock_dense, "new since patch. Call patch again"),
         }
         for title, notes in sections.items():

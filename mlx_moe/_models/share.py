@@ -51,9 +51,8 @@ class PartialProjection(Swapped):
         return self._share.expert_map.size
 
     def __setitem__(self: Module, name: str, value: Any) -> None:
-        dict.__setitem__(
-            self, name, self._share.of(value) if isinstance(value, mx.array) else value
-        )
+        own = self._share.of(value) if isinstance(value, mx.array) else value
+        self.stock_class.__setitem__(self, name, own)
 
 
 class PartialAdapter(Swapped):
@@ -79,3 +78,8 @@ def with_summed_gradients(arrays: list[mx.array], group: mx.distributed.Group) -
     same.vjp(summed)
     results: Any = same(*arrays)
     return list(results)
+
+
+def wait_for_ranks(group: mx.distributed.Group | None = None) -> None:
+    """A rank that loads or tunes slowly would time out the others' first GPU collective."""
+    mx.eval(mx.distributed.all_sum(mx.array(1), group=group, stream=mx.cpu))

@@ -1,7 +1,7 @@
 """The `mlx-moe` command."""
 
 import argparse
-import importlib
+import importlib.metadata
 import sys
 import textwrap
 
@@ -10,6 +10,7 @@ from mlx_moe import _engines, _ext
 _OWN_COMMANDS = {
     "compare": "every engine and stock MLX on one expert layer",
     "tune": "time the candidate kernels on a model's layers, and cache the winners",
+    "run": "any Python program, with the models that it loads patched",
 }
 # With the module of mlx-lm that each one runs.
 _MLX_LM_COMMANDS = {
@@ -19,6 +20,11 @@ _MLX_LM_COMMANDS = {
     "lora": "lora",
     "benchmark": "benchmark",
     "perplexity": "perplexity",
+    "cache_prompt": "cache_prompt",
+    "evaluate": "evaluate",
+    "fuse": "fuse",
+    "convert": "convert",
+    **{name: f"quant.{name}" for name in ("awq", "dwq", "dynamic_quant", "gptq")},
 }
 
 
@@ -26,6 +32,8 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="mlx-moe", description="Fast quantized Mixture-of-Experts layers for MLX."
     )
+    version = importlib.metadata.version("mlx-moe-kernels")
+    parser.add_argument("--version", action="version", version=f"mlx-moe {version}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for name, summary in _OWN_COMMANDS.items():
         commands.add_parser(name, help=summary)

@@ -9,7 +9,7 @@ from unittest import mock
 
 import mlx.core as mx
 
-from mlx_moe._models.checkpoints import mlx_lm_module
+from mlx_moe._checkpoints.locating import mlx_lm_module
 from mlx_moe._models.layers import expert_layers
 
 

@@ -9,10 +9,13 @@ from concurrent.futures import Future
 from typing import Any
 from unittest import mock
 
+import mlx.core as mx
+
 
 @contextlib.contextmanager
 def ending_on_failure(server: Any) -> Iterator[None]:
     load_default, listen = server.ModelProvider.load_default, server._run_http_server
+    generate = server.ResponseGenerator._generate
     loading: Future[None] = Future()
 
     def load_and_tell(provider: Any) -> None:
@@ -23,6 +26,13 @@ def ending_on_failure(server: Any) -> Iterator[None]:
             # This ends the thread in silence, and the main thread reports the error.
             raise SystemExit from error
         loading.set_result(None)
+
+    def generate_and_clear(generator: Any) -> None:
+        try:
+            generate(generator)
+        finally:
+            # MLX aborts at exit if a thread that has just ended still holds its streams.
+            mx.clear_streams()
 
     def listen_once_loaded(
         host: str, port: int, generator: Any, *rest: Any, **options: Any
@@ -35,6 +45,7 @@ def ending_on_failure(server: Any) -> Iterator[None]:
 
     with (
         mock.patch.object(server.ModelProvider, "load_default", load_and_tell),
+        mock.patch.object(server.ResponseGenerator, "_generate", generate_and_clear),
         mock.patch.object(server, "_run_http_server", listen_once_loaded),
     ):
         yield

@@ -9,7 +9,8 @@ from tqdm import tqdm
 
 from mlx_moe import _engines
 from mlx_moe._bench.machine import describe
-from mlx_moe._models.checkpoints import located, mlx_lm_module
+from mlx_moe._checkpoints.loading import load_unpatched
+from mlx_moe._checkpoints.locating import located
 from mlx_moe._models.layers import expert_layers
 from mlx_moe._tuning import cache, machine, tuner
 from mlx_moe._tuning.search import fastest
@@ -40,11 +41,9 @@ def main(argv: list[str]) -> int:
     if named := _engines.current():
         print(f"MLX_MOE_ENGINE sends every layer to {named[0].name}, so there is nothing to tune.")
         return 0
-    utils = mlx_lm_module("utils")
     # Only the layers that are timed are ever read.
-    model, _ = utils.load_model(
-        utils._download(options.model), lazy=True, trust_remote_code=options.trust_remote_code
-    )
+    trust = {"trust_remote_code": True} if options.trust_remote_code else {}
+    model = load_unpatched(options.model, None, {"lazy": True, **trust})[0]
     layers = expert_layers(model)
     served = [layer for layer in layers if not (layer.obstacle() or layer.why_unfused())]
     if not served:

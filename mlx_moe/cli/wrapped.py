@@ -10,18 +10,28 @@ from unittest import mock
 
 import mlx.core as mx
 
-from mlx_moe._models.checkpoints import located, mlx_lm_module
-from mlx_moe._models.parallel import load_expert_parallel, wait_for_ranks
-from mlx_moe._models.patching import patch, status
+from mlx_moe._checkpoints.hook import installed
+from mlx_moe._checkpoints.locating import located, mlx_lm_module
+from mlx_moe._checkpoints.parallel import load_expert_parallel
+from mlx_moe._models.patching import status
+from mlx_moe._models.share import wait_for_ranks
+from mlx_moe.cli.parallel_lora import in_step
 from mlx_moe.cli.serving import ending_on_failure
 
 Loader = Callable[..., tuple[Any, ...]]
+
+_SPLITTING = ("generate", "chat", "serve", "lora", "benchmark", "perplexity")
+# Under mlx.launch their ranks each load the whole model, and then average their results.
+_AVERAGING = ("lora", "dwq")
 
 
 def _parser(command: str) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         f"mlx-moe {command}", usage=argparse.SUPPRESS, add_help=False, allow_abbrev=False
     )
+    parser.set_defaults(expert_parallel=False)
+    if command not in _SPLITTING:
+        return parser
     own = parser.add_argument_group("options of mlx-moe")
     own.add_argument(
         "--expert-parallel",
@@ -29,18 +39,6 @@ def _parser(command: str) -> argparse.ArgumentParser:
         help="under mlx.launch, give each rank only its share of the experts",
     )
     return parser
-
-
-def _patching(load: Loader, has_ranks: bool) -> Loader:
-    def load_and_patch(path: str, *arguments: Any, **options: Any) -> tuple[Any, ...]:
-        located(path)
-        loaded = load(path, *arguments, **options)
-        print(patch(loaded[0], dense=True).summary(), file=sys.stderr)
-        if has_ranks:
-            wait_for_ranks()
-        return loaded
-
-    return load_and_patch
 
 
 def _load_share(
@@ -69,6 +67,27 @@ def _splitting(group: mx.distributed.Group, load_whole: Loader) -> Loader:
     return load
 
 
+def _then_waiting(load: Loader) -> Loader:
+    def load_and_wait(*arguments: Any, **options: Any) -> tuple[Any, ...]:
+        loaded = load(*arguments, **options)
+        wait_for_ranks()
+        return loaded
+
+    return load_and_wait
+
+
+def _split_experts(stack: contextlib.ExitStack, command: str, module: Any) -> None:
+    group = mx.distributed.init()
+    for name in vars(module).keys() & {"load", "sharded_load"}:
+        loader = _splitting(group, getattr(module, name))
+        stack.enter_context(mock.patch.object(module, name, loader))
+    if command == "lora" and group.size() > 1:
+        stack.enter_context(in_step())
+    if group.rank() != 0:
+        silence = stack.enter_context(open(os.devnull, "w"))  # noqa: SIM115
+        stack.enter_context(contextlib.redirect_stdout(silence))
+
+
 def main(command: str, module_name: str, argv: list[str]) -> int:
     parser = _parser(command)
     own, theirs = parser.parse_known_args(argv)
@@ -78,26 +97,13 @@ def main(command: str, module_name: str, argv: list[str]) -> int:
     else:
         _check(theirs, own.expert_parallel)
 
-    with contextlib.ExitStack() as stack:
-        loaders = {
-            name: _patching(getattr(module, name), name == "sharded_load" or command == "lora")
-            for name in ("load", "sharded_load")
-            if name in vars(module)
-        }
+    with installed(), contextlib.ExitStack() as stack:
         if own.expert_parallel:
-            group = mx.distributed.init()
-            loaders = {name: _splitting(group, whole) for name, whole in loaders.items()}
-            if command == "lora" and group.size() > 1:
-                from mlx_moe.cli.parallel_lora import in_step
-
-                stack.enter_context(in_step())
-            if group.rank() != 0:
-                silence = stack.enter_context(open(os.devnull, "w"))
-                stack.enter_context(contextlib.redirect_stdout(silence))
+            _split_experts(stack, command, module)
+        elif command in _AVERAGING:
+            stack.enter_context(mock.patch.object(module, "load", _then_waiting(module.load)))
         if command == "serve":
             stack.enter_context(ending_on_failure(module))
-        for name, loader in loaders.items():
-            stack.enter_context(mock.patch.object(module, name, loader))
         stack.enter_context(mock.patch.object(sys, "argv", [parser.prog, *theirs]))
         module.main()
     return 0

@@ -125,7 +125,7 @@ def truncated(checkpoint, tmp_path):
 def test_a_truncated_checkpoint_gets_one_line(command, truncated, capsys):
     port = ["--host", LOOPBACK, "--port", free_ports()] if command == "serve" else []
     status, _, err = run(capsys, command, "--model", truncated, *port)
-    assert (status, err.count("\n")) == (2, 1) and "incomplete download" in err
+    assert (status, err.count("\n")) == (2, 1) and "model.safetensors is cut short" in err
 
 
 def test_the_server_ends_if_it_cannot_serve(checkpoint, tmp_path, capsys):

@@ -7,7 +7,7 @@ import mlx_lm
 import pytest
 
 import mlx_moe
-from mlx_moe._models.parallel import share_of
+from mlx_moe._checkpoints.parallel import share_of
 from models import tiny
 from models.processes import COMMAND, on_ranks, output_of, rank_results, served_answer
 

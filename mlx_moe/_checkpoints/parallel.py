@@ -1,7 +1,6 @@
 """Expert parallelism: each rank holds a run of every layer's experts, and all the other weights."""
 
 import functools
-import json
 import math
 import weakref
 from collections.abc import Callable
@@ -11,11 +10,15 @@ from typing import Any
 import mlx.core as mx
 import numpy as np
 
+from mlx_moe._checkpoints.files import tensors_in
+from mlx_moe._checkpoints.libraries import MLX_LM
+from mlx_moe._checkpoints.loading import load_unpatched
+from mlx_moe._checkpoints.locating import located, mlx_lm_module
+from mlx_moe._checkpoints.reading import read_weights
 from mlx_moe._models import experts
-from mlx_moe._models.checkpoints import located, mlx_lm_module
 from mlx_moe._models.layers import Layer, expert_layers
 from mlx_moe._models.patching import patch
-from mlx_moe._models.share import PartialProjection, Share
+from mlx_moe._models.share import PartialProjection, Share, wait_for_ranks
 from mlx_moe._models.swap import Module, Swapped, swap
 
 _REFUSAL = (
@@ -53,11 +56,10 @@ def load_expert_parallel(
     Every rank of `group` must call this, and then give the model the same inputs. `options` are
     those of `mlx_lm.load`.
     """
-    utils = mlx_lm_module("utils")
     group = group or mx.distributed.init()
-    located(path, options.get("revision"))
-    folder = utils._download(str(path), revision=options.get("revision"))
-    model, tokenizer, config = utils.load(folder, return_config=True, **options | {"lazy": True})
+    model, tokenizer, config = load_unpatched(
+        path, MLX_LM, options | {"lazy": True, "return_config": True}
+    )
     layers = expert_layers(model)
     if not layers:
         raise ValueError(f"{path} is a dense model, with no experts to split over ranks")
@@ -65,20 +67,16 @@ def load_expert_parallel(
         raise ValueError(f"cannot split {custom[0].path}: {custom[0].why_unfused()}")
 
     if group.size() > 1:
+        folder = located(path, options.get("revision"))
         checkpoint = _Checkpoint(folder, options.get("adapter_path"))
         for layer in layers:
             _keep_share(layer, group, checkpoint)
         swap(model, PartialModel)
         _guard_mlx_lm_saving()
-    mx.eval(model.parameters())
+    read_weights(model)
     patch(model)
     wait_for_ranks(group)
     return (model, tokenizer, config) if return_config else (model, tokenizer)
-
-
-def wait_for_ranks(group: mx.distributed.Group | None = None) -> None:
-    """A rank that loads or tunes slowly would time out the others' first GPU collective."""
-    mx.eval(mx.distributed.all_sum(mx.array(1), group=group, stream=mx.cpu))
 
 
 def share_of(count: int, rank: int, ranks: int) -> range:
@@ -89,16 +87,9 @@ class _Checkpoint:
     """Reads byte ranges, since a slice of what `mx.load` gives reads and keeps the whole tensor."""
 
     def __init__(self, folder: Path, adapter: str | Path | None) -> None:
-        self._tensors: dict[str, tuple[Path, int, int, list[int]]] = {}
-        for file in folder.glob("model*.safetensors"):
-            with file.open("rb") as stream:
-                header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
-                start = stream.tell()
-            # mlx-lm may rework the tensors of a checkpoint that it did not write.
-            if (header.pop("__metadata__", None) or {}).get("format") == "mlx":
-                for name, entry in header.items():
-                    begin, end = entry["data_offsets"]
-                    self._tensors[name] = file, start + begin, end - begin, entry["shape"]
+        # mlx-lm may rework the tensors of a checkpoint that it did not write.
+        tensors = tensors_in(folder, MLX_LM.pattern)
+        self._tensors = {name: tensor for name, tensor in tensors.items() if tensor.is_converted}
         # A full fine-tune replaces the checkpoint's own tensors.
         for name in mx.load(str(Path(adapter, "adapters.safetensors"))) if adapter else ():
             self._tensors.pop(str(name).replace(".linear.", "."), None)
@@ -106,10 +97,10 @@ class _Checkpoint:
     def rows(self, name: str, whole: mx.array, share: range) -> mx.array:
         shape = (len(share), *whole.shape[1:])
         entry = self._tensors.get(name)
-        if entry is None or entry[2:] != (whole.nbytes, list(whole.shape)):
+        if entry is None or (entry.nbytes, entry.shape) != (whole.nbytes, whole.shape):
             # Unlike a slice, a gather lets go of the whole.
             return whole[mx.arange(share.start, share.stop)]
-        file, offset = entry[:2]
+        file, offset = entry.file, entry.offset
         row_bytes = math.prod(shape[1:]) * whole.itemsize
         data = np.memmap(
             file, np.uint8, "r", offset + share.start * row_bytes, (len(share), row_bytes)

@@ -1,0 +1,1 @@
+"""Loads models from checkpoints as their publishers saved them, in any program."""

@@ -1,0 +1,139 @@
+"""One hook on the libraries' loaders, which serves `load`, `install` and the commands."""
+
+import contextlib
+import functools
+import gc
+import importlib.abc
+import inspect
+import sys
+import types
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from importlib.machinery import ModuleSpec, PathFinder
+from typing import Any
+
+from mlx_moe._checkpoints import reading
+from mlx_moe._checkpoints.libraries import MLX_LM, MLX_VLM, Library
+from mlx_moe._checkpoints.locating import check_before_download
+from mlx_moe._models.encoded import dequantize_encoded
+from mlx_moe._models.patching import patch
+from mlx_moe._models.share import wait_for_ranks
+
+_LIBRARIES = {f"{library.name}.utils": library for library in (MLX_LM, MLX_VLM)}
+
+# One entry for each `install`, and each command that is running.
+_installs: list[None] = []
+# Inside an outer loader, which will patch the model itself.
+_is_nested = ContextVar("mlx_moe_is_nested", default=False)
+
+
+def install() -> None:
+    """From here on, mlx-lm's and mlx-vlm's loaders read what `load` does, and patch their models.
+
+    It does not matter whether, or under what names, they have been imported.
+    """
+    _hook_libraries()
+    _installs.append(None)
+
+
+@contextlib.contextmanager
+def installed() -> Iterator[None]:
+    install()
+    try:
+        yield
+    finally:
+        _installs.pop()
+
+
+@contextlib.contextmanager
+def reading_only() -> Iterator[None]:
+    """On this thread the loaders read every layout, and leave the patching to the caller."""
+    _hook_libraries()
+    token = _is_nested.set(True)
+    try:
+        yield
+    finally:
+        _is_nested.reset(token)
+
+
+def _loader(library: Library, stock: Callable[..., Any], *arguments: Any, **named: Any) -> Any:
+    is_outermost = not _is_nested.get()
+    if is_outermost and not _installs:
+        return stock(*arguments, **named)
+    options = _by_name(stock, arguments, named)
+    with reading_only():
+        if stock.__name__ == "load_model":
+            loaded = reading.load_model(library, stock, options)
+        else:
+            check_before_download(next(iter(options.values())), options.get("revision"))
+            loaded = stock(*arguments, **named)
+    if is_outermost:
+        # Tuning would read a lazy model's weights, before its caller has sharded them.
+        tune = False if options.get("lazy") else None
+        print(patch(reading.model_in(loaded), tune=tune, dense=True).summary(), file=sys.stderr)
+        if stock.__name__ == "sharded_load":
+            wait_for_ranks()
+    return loaded
+
+
+def _by_name(function: Callable[..., Any], arguments: Any, named: Any) -> dict[str, Any]:
+    bound = inspect.signature(function).bind(*arguments, **named)
+    bound.apply_defaults()
+    options = dict(bound.arguments)
+    others = options.pop("kwargs", {})
+    return {**options, **others}
+
+
+def _dequantizer(stock: Callable[..., Any], model: Any) -> Any:
+    return stock(dequantize_encoded(model))
+
+
+def _forward(*arguments: Any, _mlx_moe_hook: Any = None, **named: Any) -> Any:
+    return _mlx_moe_hook(*arguments, **named)
+
+
+def _divert(utils: types.ModuleType, name: str, hook: Callable[..., Any]) -> None:
+    """Changes the function itself, since programs hold references that no rebinding would reach."""
+    if not hasattr(utils, name):
+        return
+    function = getattr(utils, name)
+    if getattr(function, "__globals__", None) is not vars(utils):
+        # A program has put its own wrapper in the function's place, and that holds the original.
+        functions = filter(inspect.isfunction, gc.get_referrers(vars(utils)))
+        if (function := next((f for f in functions if f.__code__.co_name == name), None)) is None:
+            return
+    stock = types.FunctionType(function.__code__, vars(utils), name, function.__defaults__)
+    stock.__kwdefaults__ = function.__kwdefaults__
+    function.__signature__ = inspect.signature(function)
+    function.__kwdefaults__ = {"_mlx_moe_hook": functools.partial(hook, stock)}
+    function.__code__, function.__defaults__ = _forward.__code__, None
+
+
+def _hook(utils: types.ModuleType) -> None:
+    for name in ("load_model", "load", "sharded_load"):
+        _divert(utils, name, functools.partial(_loader, _LIBRARIES[utils.__name__]))
+    _divert(utils, "dequantize_model", _dequantizer)
+
+
+class _OnImport(importlib.abc.MetaPathFinder):
+    """mlx-vlm takes seconds to import, so it is hooked only if the program does that."""
+
+    def find_spec(self, name: str, path: Any, target: Any = None) -> ModuleSpec | None:
+        spec = PathFinder.find_spec(name, path) if name in _LIBRARIES else None
+        if spec is not None:
+            loader: Any = spec.loader
+            execute = loader.exec_module
+
+            def execute_and_hook(module: types.ModuleType) -> None:
+                execute(module)
+                _hook(module)
+
+            loader.exec_module = execute_and_hook
+        return spec
+
+
+@functools.cache
+def _hook_libraries() -> None:
+    sys.meta_path.insert(0, _OnImport())
+    for name in _LIBRARIES.keys() & sys.modules.keys():
+        _hook(sys.modules[name])

@@ -1,0 +1,53 @@
+"""`mlx-moe run`."""
+
+import argparse
+import importlib.util
+import runpy
+import shutil
+import sys
+import traceback
+from pathlib import Path
+
+from mlx_moe._checkpoints.files import CheckpointError
+from mlx_moe._checkpoints.hook import install
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="mlx-moe run",
+        usage="%(prog)s [-h] (SCRIPT | -m MODULE) [its arguments]",
+        description="Runs a Python program, and patches every model that it loads with mlx-lm or"
+        " mlx-vlm. SCRIPT is a file, or a Python command on the PATH.",
+    )
+    parser.add_argument("-m", dest="is_module", action="store_true", help="run a module")
+    parser.add_argument("program", nargs=argparse.REMAINDER, help=argparse.SUPPRESS)
+    return parser
+
+
+def main(argv: list[str]) -> int:
+    options = _parser().parse_args(argv)
+    if not options.program:
+        raise ValueError("give a script, or -m and a module")
+    name = options.program[0]
+    script = name if options.is_module or Path(name).exists() else shutil.which(name)
+    if script is None:
+        raise FileNotFoundError(f"{name!r} is neither a file nor a command")
+    # As Python itself would set them.
+    folder = Path.cwd() if options.is_module else Path(script).resolve().parent
+    sys.argv, sys.path[0] = [script, *options.program[1:]], str(folder)
+    # For good, since the program's threads may outlive its main module.
+    install()
+    if options.is_module and importlib.util.find_spec(name) is None:
+        raise ModuleNotFoundError(f"there is no module named {name!r}")
+    try:
+        if options.is_module:
+            runpy.run_module(name, run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(script, run_name="__main__")
+    except CheckpointError:
+        raise
+    except Exception:
+        # The program's own errors are its author's to read in full.
+        traceback.print_exc()
+        return 1
+    return 0
