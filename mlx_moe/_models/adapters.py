@@ -8,7 +8,7 @@ from typing import Any
 import mlx.core as mx
 from mlx.nn.layers.distributed import sum_gradients
 
-from mlx_moe._models.experts import mix, rows_type
+from mlx_moe._models.experts import is_a_draft, mix, rows_type
 from mlx_moe._models.styles import (
     Style,
     biased,
@@ -151,6 +151,24 @@ PAIRS: dict[str, Pair] = {
 }
 
 
+# mlx-vlm's classes that mlx-lm has under another name. Most have the same.
+_TWINS = {
+    "gemma4.Experts": "gemma4_text.Experts",
+    "gemma4.Router": "gemma4_text.Router",
+    "glm4v_moe.MoE": "glm4_moe.MoE",
+    "glm4v_moe.MoEGate": "glm4_moe.MoEGate",
+    "glm5_next.Glm5NextMoE": "deepseek_v3.DeepseekV3MoE",
+    "glm5_next.MoEGate": "deepseek_v41.Router",
+    "kimi_vl.DeepseekV3MoE": "deepseek_v3.DeepseekV3MoE",
+    "kimi_vl.MoEGate": "deepseek_v3.MoEGate",
+    "qwen3_5_moe.Qwen3_5MoeSparseMoeBlock": "qwen3_next.Qwen3NextSparseMoeBlock",
+    "qwen3_omni_moe.Qwen3OmniMoeThinkerTextSparseMoeBlock": "qwen3_moe.Qwen3MoeSparseMoeBlock",
+    "qwen3_vl_moe.Qwen3VLMoESparseMoeBlock": "qwen3_moe.Qwen3MoeSparseMoeBlock",
+    "qwen4_exp.Qwen4ExpSparseMoeBlock": "qwen3_next.Qwen3NextSparseMoeBlock",
+    "youtu_vl.MoEGate": "deepseek_v3.MoEGate",
+    "youtu_vl.YoutuMoE": "deepseek_v3.DeepseekV3MoE",
+}
+
 # Where the type of a block's weighted sum comes from, when its parts' types differ.
 SUM_TYPES = ("rows", "rows and logits", "input")
 
@@ -165,7 +183,8 @@ def _adapter_name(name: str) -> str:
     if not name.startswith("mlx_vlm.models."):
         return name
     parts = name.split(".")
-    return f"{parts[2]}.{parts[-1]}"
+    family, kind = parts[2], parts[-1]
+    return _TWINS.get(f"{family}.{kind}", f"{family}.{kind}")
 
 
 @dataclass(frozen=True)
@@ -195,10 +214,13 @@ class FusedBlock(Swapped):
         router = self[block.router] if block.router else self
         if arguments or options or fit.code != _code(self, router):
             return self.stock_class.__call__(self, x, *arguments, **options)
+        experts = self[block.experts]
+        if is_a_draft(experts, x):
+            return mx.concatenate([self(step) for step in mx.split(x, x.shape[1], axis=1)], axis=1)
         group = vars(self).get("sharding_group")
         if group is not None:
             x = sum_gradients(group)(x)
-        style, experts = STYLES[adapter_name(router)], self[block.experts]
+        style = STYLES[adapter_name(router)]
         logits = style.logits(router, x)
         ids, weights = style.choose(router, logits)
 

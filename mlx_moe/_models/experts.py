@@ -104,7 +104,7 @@ def _mixed(
     weights: mx.array | None,
     dtype: mx.Dtype | None,
 ) -> mx.array:
-    if not (formula.combines and _is_a_draft(layer, x)):
+    if not is_a_draft(layer, x):
         run = _local if layer._share is None else _over_ranks
         return run(layer, formula, [layer[name] for name in formula.names], x, ids, weights, dtype)
     steps = []
@@ -114,8 +114,10 @@ def _mixed(
     return mx.concatenate(steps, axis=1)
 
 
-def _is_a_draft(layer: Module, x: mx.array) -> bool:
-    return x.ndim == 3 and 1 < x.shape[1] <= _LONGEST_DRAFT and not layer.training
+def is_a_draft(layer: Module, x: mx.array) -> bool:
+    """Whether to take `x` a position at a time, as the layer's own code would."""
+    is_short = x.ndim == 3 and 1 < x.shape[1] <= _LONGEST_DRAFT
+    return is_short and getattr(layer, "tokenwise_decode", False) and not layer.training
 
 
 def _over_ranks(

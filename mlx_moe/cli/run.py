@@ -2,11 +2,13 @@
 
 import argparse
 import importlib.util
+import multiprocessing.spawn
 import runpy
 import shutil
 import sys
 import traceback
 from pathlib import Path
+from typing import Any
 
 from mlx_moe._checkpoints.files import CheckpointError
 from mlx_moe._checkpoints.hook import install
@@ -24,6 +26,22 @@ def _parser() -> argparse.ArgumentParser:
     return parser
 
 
+class _Installing:
+    """Unpickling one installs the hook."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return install, ()
+
+
+def _install_everywhere() -> None:
+    """For good, and in the new interpreters of `multiprocessing`, where some servers load."""
+    install()
+    prepare = multiprocessing.spawn.get_preparation_data
+    multiprocessing.spawn.get_preparation_data = lambda name: (
+        prepare(name) | {"hook": _Installing()}
+    )
+
+
 def main(argv: list[str]) -> int:
     options = _parser().parse_args(argv)
     if not options.program:
@@ -35,8 +53,7 @@ def main(argv: list[str]) -> int:
     # As Python itself would set them.
     folder = Path.cwd() if options.is_module else Path(script).resolve().parent
     sys.argv, sys.path[0] = [script, *options.program[1:]], str(folder)
-    # For good, since the program's threads may outlive its main module.
-    install()
+    _install_everywhere()
     if options.is_module and importlib.util.find_spec(name) is None:
         raise ModuleNotFoundError(f"there is no module named {name!r}")
     try:

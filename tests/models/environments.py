@@ -13,7 +13,16 @@ def python_with(folder, *packages, without_dependencies=()):
     lines = [f"import site; site.addsitedir({path!r})\n" for path in site.getsitepackages()]
     (packages_folder / "outer.pth").write_text("".join(lines))
     python = folder / "bin" / "python"
-    install = [sys.executable, "-m", "pip", "--python", python, "install", "--quiet", "--no-compile"]
+    install = [
+        sys.executable,
+        "-m",
+        "pip",
+        "--python",
+        python,
+        "install",
+        "--quiet",
+        "--no-compile",
+    ]
     for names, options in ((packages, []), (without_dependencies, ["--no-deps"])):
         if names:
             subprocess.run([*install, *options, *names], check=True)

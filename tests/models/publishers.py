@@ -22,7 +22,7 @@ from compressed_tensors.compressors import ModelCompressor
 from compressed_tensors.quantization.utils import calculate_qparams, generate_gparam
 from huggingface_hub import snapshot_download
 from safetensors.torch import load_file, save_file
-from transformers.integrations.finegrained_fp8 import Fp8Quantize
+from transformers.integrations.finegrained_fp8 import Fp8Dequantize, Fp8Quantize
 
 QUANTIZED = re.compile(r"(_proj|\.w\d|put_linear)\.weight$")
 TOKENS = [7, 31, 2, 90, 55, 12, 12, 68, 40, 3, 77, 21]
@@ -49,8 +49,8 @@ def fp8(weight, scale_fmt):
     config = transformers.FineGrainedFP8Config(scale_fmt=scale_fmt)
     quantizer = Fp8Quantize(types.SimpleNamespace(quantization_config=config))
     tensors = quantizer.convert({"m.weight": weight})
-    # transformers reads this layout itself.
-    return {name[2:]: tensor for name, tensor in tensors.items()}, None, config.to_dict()
+    values = Fp8Dequantize(None)._dequantize_one(*tensors.values(), torch.float32)
+    return {name[2:]: tensor for name, tensor in tensors.items()}, values, config.to_dict()
 
 
 def compressed(weight, preset, **changes):
@@ -79,7 +79,9 @@ def compressed(weight, preset, **changes):
     compressor.decompress_model(model)
     if weight.ndim == 3:
         # The library compresses a stack as one tall matrix.
-        tensors = {name: t.unflatten(0, weight.shape[:2]) for name, t in tensors.items() if t.ndim > 1}
+        tensors = {
+            name: t.unflatten(0, weight.shape[:2]) for name, t in tensors.items() if t.ndim > 1
+        }
         tensors["weight_shape"] = torch.tensor(weight.shape)
     return tensors, layer.weight.reshape(weight.shape), config
 
@@ -146,7 +148,9 @@ def source_of(model, folder):
     sizes = {"hidden_size": 256, "intermediate_size": 128, "moe_intermediate_size": 128}
     sizes |= {"num_attention_heads": 4, "num_key_value_heads": 2, "num_hidden_layers": 2}
     sizes |= {"num_experts": 4, "num_local_experts": 4, "num_experts_per_tok": 2}
-    config = transformers.AutoConfig.for_model(model, vocab_size=96, initializer_range=0.06, **sizes)
+    config = transformers.AutoConfig.for_model(
+        model, vocab_size=96, initializer_range=0.06, **sizes
+    )
     transformers.AutoModelForCausalLM.from_config(config).bfloat16().save_pretrained(folder)
     # mlx-lm knows the names that the publishers' own configs have.
     written = json.loads((folder / "config.json").read_text())
@@ -174,7 +178,9 @@ def publish(source, folder, layout):
             packed |= {name.removesuffix("weight") + part: t for part, t in tensors.items()}
     write(source, folder, packed, config | ({"quantization_config": settings} if settings else {}))
     unpacked = folder
-    if layout and all(values is not None for values in exact.values()):
+    # Of these layouts transformers loads FP8 on a CPU, unless the experts are stacked.
+    is_stacked = any(tensor.ndim == 3 for tensor in exact.values())
+    if settings and (is_stacked or settings["quant_method"] != "fp8"):
         unpacked = write(source, folder / "unpacked", exact, config)
     del packed, exact
     model = transformers.AutoModelForCausalLM.from_pretrained(unpacked, dtype=torch.float32)

@@ -33,29 +33,33 @@ def test_load_installs_nothing(checkpoint, capsys):
 
 
 PROGRAM = """
-import sys, threading
-assert __name__ == "__main__" and "mlx_lm" not in sys.modules
-from mlx_lm import load
-import mlx.core as mx
-# MLX aborts at exit if a thread that has just ended still holds its streams.
-thread = threading.Thread(target=lambda: (load(sys.argv[2]), mx.clear_streams()))
-thread.start()
-thread.join()
-print(sys.argv[1])
-sys.exit(7)
+import multiprocessing, sys
+
+def work(path):
+    assert "mlx_lm" not in sys.modules
+    from mlx_lm import load
+    load(path)
+
+if __name__ == "__main__":
+    child = multiprocessing.get_context("spawn").Process(target=work, args=sys.argv[2:])
+    child.start()
+    work(sys.argv[2])
+    child.join()
+    print(sys.argv[1])
+    sys.exit(7)
 """
 
 
-def test_run_hooks_a_library_that_is_imported_later(tmp_path):
+def test_run_hooks_a_library_that_is_imported_later_and_in_a_child(tmp_path):
     packed, _ = layouts.quantized(layouts.plain(tmp_path / "plain", "mixtral"), tmp_path, "fp8")
     (tmp_path / "program.py").write_text(PROGRAM)
     command = [*COMMAND, "run", "-m", "program", "--help", packed]
     ended = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True)
-    assert (ended.returncode, ended.stdout) == (7, "--help\n") and LINE in ended.stderr
+    assert (ended.returncode, ended.stdout) == (7, "--help\n") and ended.stderr.count(LINE) == 2
 
 
 def test_run_with_a_script_and_with_bad_input(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("mlx_moe.cli.run.install", lambda: None)
+    monkeypatch.setattr("mlx_moe.cli.run._install_everywhere", lambda: None)
     monkeypatch.setattr("sys.argv", [])
     monkeypatch.setattr("sys.path", list(sys.path))
     (tmp_path / "script.py").write_text("import sys; print(sys.argv[1:]); 1 / 0")
