@@ -35,8 +35,8 @@ class _Switch(Experts, nn.Module):  # type: ignore[misc]
 class SwitchGLU(_Switch):
     """`down_proj(activation(gate_proj(x), up_proj(x)))` for each chosen expert.
 
-    The kernels take over once `mlx.nn.quantize` has run. `activation` is a name, an `Activation`,
-    or a callable that takes `(up, gate)`, as mlx-lm's do.
+    Each projection can be quantized, as by `mlx.nn.quantize`, or not. `activation` is a name, an
+    `Activation`, or a callable that takes `(up, gate)`, as mlx-lm's do.
     """
 
     def __init__(

@@ -1,11 +1,13 @@
-"""Dense quantized products on the CPU, where stock's are scalar and would hide the gain."""
+"""Dense products on the CPU, where stock's are slow but for float32, and would hide the gain."""
+
+import functools
 
 import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_moe import _engines
 from mlx_moe._models.projections import is_plain, product
-from mlx_moe._models.swap import Module, Swapped, stock_class
+from mlx_moe._models.swap import Module, Swapped, stock_class, swap
 
 
 def is_on_cpu() -> bool:
@@ -28,15 +30,55 @@ class PatchedEmbedding(Swapped):
         return y
 
 
-_MIXINS = {
-    nn.QuantizedLinear: (PatchedLinear, "__call__"),
-    nn.QuantizedEmbedding: (PatchedEmbedding, "as_linear"),
+_MIXINS = {nn.QuantizedLinear: PatchedLinear, nn.QuantizedEmbedding: PatchedEmbedding}
+_METHODS = {
+    **dict.fromkeys([nn.Linear, nn.QuantizedLinear], "__call__"),
+    **dict.fromkeys([nn.Embedding, nn.QuantizedEmbedding], "as_linear"),
 }
 
 
-def mixin_for(path: str, module: Module) -> type | None:
-    # Logits that round differently would choose other experts than stock's.
-    if stock_class(module) not in _MIXINS or not {"gate", "router"}.isdisjoint(path.split(".")):
-        return None
-    mixin, method = _MIXINS[stock_class(module)]
-    return mixin if is_plain(module, method) else None
+def _is_16_bit(module: Module) -> bool:
+    # The kernels would copy a weight of another width on every call.
+    return bool(module["weight"].itemsize == 2 and module["weight"].shape[-1] % 16 == 0)
+
+
+@functools.cache
+def _divert(kind: type) -> None:
+    """Quantizers skip a layer that is not exactly an `nn.Linear`, so these keep their class."""
+    stock = getattr(kind, _METHODS[kind])
+
+    @functools.wraps(stock)
+    def call(self: Module, x: mx.array) -> mx.array:
+        is_ours = "_on_kernels" in vars(self) and _is_16_bit(self) and is_on_cpu()
+        return product(self, x) if is_ours else stock(self, x)
+
+    setattr(kind, _METHODS[kind], call)
+
+
+def layers_of(model: Module) -> dict[str, Module]:
+    """Those that the kernels would speed up."""
+    return {
+        path: module
+        for path, module in reversed(model.named_modules())
+        # Logits that round differently would choose other experts than stock's.
+        if (kind := stock_class(module)) in _METHODS
+        and {"gate", "router"}.isdisjoint(path.split("."))
+        and (is_quantized(module) or _is_16_bit(module))
+        and is_plain(module, _METHODS[kind])
+    }
+
+
+def is_quantized(module: Module) -> bool:
+    return stock_class(module) in _MIXINS
+
+
+def patch(module: Module) -> None:
+    if is_quantized(module):
+        swap(module, _MIXINS[stock_class(module)])
+    else:
+        _divert(stock_class(module))
+        module._on_kernels = True
+
+
+def is_patched(module: Module) -> bool:
+    return isinstance(module, Swapped) or "_on_kernels" in vars(module)

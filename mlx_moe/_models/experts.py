@@ -155,7 +155,7 @@ def _local(
     weights: mx.array | None,
     dtype: mx.Dtype | None,
 ) -> mx.array:
-    if formula.activation is None or not all(map(projections.is_served, leaves)):
+    if formula.activation is None or not all(map(projections.is_plain, leaves)):
         rows, is_kept = unfused.outputs(layer, formula, leaves, x, ids)
         return _summed(rows, weights if weights is None else mx.where(is_kept, weights, 0), dtype)
     winners: Winners | None = layer._winners

@@ -72,12 +72,7 @@ class Layer:
                 odd = base if projections.is_lora(leaf) else leaf
                 return (
                     f"{name} is a {class_name(odd)}, which is more than a product and a bias."
-                    " Use QuantizedSwitchLinear, with or without LoRA"
-                )
-            if not projections.is_served(base):
-                return (
-                    "the experts are not quantized."
-                    " Run mlx_lm.convert -q or mlx.nn.quantize, then patch"
+                    " Use SwitchLinear or QuantizedSwitchLinear, with or without LoRA"
                 )
         try:
             with _engines.engine("stock"):

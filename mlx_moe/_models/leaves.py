@@ -31,9 +31,7 @@ class SwitchLinear(nn.Module):  # type: ignore[misc]
             self.bias = mx.zeros((num_experts, output_dims))
 
     def __call__(self, x: mx.array, indices: mx.array, sorted_indices: bool = False) -> mx.array:
-        columns = self.weight.swapaxes(-1, -2)
-        y = mx.gather_mm(x, columns, rhs_indices=indices, sorted_indices=sorted_indices)
-        return y + self.bias[indices][..., None, :] if "bias" in self else y
+        return product(self, x, indices)
 
     def to_quantized(
         self, group_size: int | None = None, bits: int | None = None, mode: str = "affine"

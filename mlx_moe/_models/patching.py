@@ -9,7 +9,7 @@ from mlx_moe._models.experts import Experts
 from mlx_moe._models.layers import Layer, expert_layers, other_experts
 from mlx_moe._models.projections import PatchedProjection
 from mlx_moe._models.report import Report
-from mlx_moe._models.swap import KEPT_BY_PATCH, Module, Swapped, class_name, restore, swap
+from mlx_moe._models.swap import KEPT_BY_PATCH, Module, class_name, restore, swap
 from mlx_moe._tuning import tuner
 
 
@@ -27,7 +27,8 @@ def patch(
     `tune` times the candidate kernels for each layer shape that has no cached winners: always if
     True, and by default only on an Apple GPU. False ignores the cache too.
     `strict` raises a ValueError if a layer would be skipped, or if there is none.
-    On the CPU the dense layers are patched too: with `dense`, even if no expert layer is.
+    On the CPU the quantized dense layers are patched too. With `dense` so are the 16-bit ones, and
+    those of a model with no experts.
     """
     layers = expert_layers(model)
     _engines.current()
@@ -50,7 +51,7 @@ def patch(
     tunable = [layer for layer in whole if not layer.why_unfused() and tune is not False]
     found = tuner.winners_for(model, tunable, tune)
     winners = {layer.path: won for layer, won in zip(tunable, found, strict=True)}
-    swaps = _dense_swaps(model) if (served or dense) and dense_layers.is_on_cpu() else {}
+    others = dense_layers.layers_of(model) if (served or dense) and dense_layers.is_on_cpu() else {}
 
     for layer, verdict in zip(whole, verdicts, strict=True):
         if not isinstance(layer.module, Experts):
@@ -64,8 +65,9 @@ def patch(
     for layer in served:
         for leaf in layer.leaves if layer.formula.obstacle else ():
             swap(leaf, PatchedProjection)
-    for module, mixin in swaps.values():
-        swap(module, mixin)
+    for module in others.values():
+        if dense or dense_layers.is_quantized(module):
+            dense_layers.patch(module)
     return status(model)
 
 
@@ -88,21 +90,13 @@ def _width(layer: Layer) -> int:
     return int(latent.get("linear", latent)["weight"].shape[0]) if latent else layer.width
 
 
-def _dense_swaps(model: Module) -> dict[str, tuple[Module, type]]:
-    return {
-        path: (module, mixin)
-        for path, module in reversed(model.named_modules())
-        if (mixin := dense_layers.mixin_for(path, module))
-    }
-
-
 def unpatch(model: Module) -> None:
     """Gives every module its stock class back."""
     layers = expert_layers(model)
     if any(getattr(layer.module, "_share", None) for layer in layers):
         raise ValueError("unpatch: this rank holds only its share of the experts, as stock cannot")
     for module in model.modules():
-        if isinstance(module, Swapped | Experts):
+        if isinstance(module, Experts) or dense_layers.is_patched(module):
             for name in KEPT_BY_PATCH:
                 vars(module).pop(name, None)
         restore(module)
@@ -139,9 +133,9 @@ def status(model: Module) -> Report:
             report.tuned[path] = str(module._winners)
     report.skipped |= other_experts(model, layers)
     if dense_layers.is_on_cpu():
-        for path, (module, _) in _dense_swaps(model).items():
-            if isinstance(module, Swapped):
+        for path, module in dense_layers.layers_of(model).items():
+            if dense_layers.is_patched(module):
                 report.dense.append(path)
-            elif report.patched:
+            elif report.patched and dense_layers.is_quantized(module):
                 report.stock_dense.append(path)
     return report

@@ -13,13 +13,22 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlx_moe._models.swap import Module, Swapped, stock_class, with_children
+from mlx_moe._models.swap import KEPT_BY_PATCH, Module, Swapped, stock_class, with_children
 from mlx_moe._ops.gather_qmm import matmul
 from mlx_moe._weights import ExpertWeights, named_arrays, weights_of, with_arrays
 
 _PARAMETERS = frozenset(["weight", "scales", "biases", "bias", "global_scale"])
 _SETTINGS = _PARAMETERS.union(
-    ["group_size", "bits", "mode", "num_embeddings", "dims", "_no_grad", "_training", "_share"]
+    [
+        "group_size",
+        "bits",
+        "mode",
+        "num_embeddings",
+        "dims",
+        "_no_grad",
+        "_training",
+        *KEPT_BY_PATCH,
+    ]
 )
 
 
@@ -144,10 +153,6 @@ def is_plain(leaf: Module, method: str = "__call__") -> bool:
     return _verdicts[code] and _PARAMETERS.issuperset(leaf)
 
 
-def is_served(leaf: Module) -> bool:
-    return ("scales" in leaf or isinstance(leaf, Encoded)) and is_plain(leaf)
-
-
 def _gives_the_product(leaf: Module, code: Callable[..., mx.array]) -> bool:
     is_dense = leaf["weight"].ndim == 2
     keys = mx.random.split(mx.random.key(0), 3)
@@ -188,7 +193,7 @@ class PatchedProjection(Swapped):
     """For a layer that runs its own code around its projections."""
 
     def __call__(self, x: mx.array, indices: mx.array, sorted_indices: bool = False) -> mx.array:
-        if is_served(self):
+        if is_plain(self):
             return product(self, x, indices)
         y: mx.array = self.stock_class.__call__(self, x, indices, sorted_indices=sorted_indices)
         return y

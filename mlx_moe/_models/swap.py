@@ -7,7 +7,7 @@ from typing import Any, ClassVar, TypeAlias
 Module: TypeAlias = Any
 
 # The attributes that `patch` gives to modules.
-KEPT_BY_PATCH = ("_formula", "_winners", "_share", "_router_note", "_fit")
+KEPT_BY_PATCH = ("_formula", "_winners", "_share", "_router_note", "_fit", "_on_kernels")
 
 
 class Swapped:

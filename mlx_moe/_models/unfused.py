@@ -86,7 +86,7 @@ def _is_plain_lora(leaf: Module) -> bool:
 
 
 def _project(leaf: Module, rows: mx.array, ids: mx.array, sorted_indices: bool) -> mx.array:
-    if projections.is_served(leaf):
+    if projections.is_plain(leaf):
         return projections.product(leaf, rows, ids)
     if projections.is_lora(leaf):
         # The adapter's own code adds the low-rank term to our product.

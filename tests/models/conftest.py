@@ -25,6 +25,12 @@ def checkpoint(tmp_path_factory):
     return tiny.save(tmp_path_factory.mktemp("checkpoint"), **tiny.steady_routing())
 
 
+@pytest.fixture(scope="session")
+def shardable(tmp_path_factory):
+    """Every mlx-lm that we support can shard this architecture."""
+    return tiny.save(tmp_path_factory.mktemp("shardable"), "deepseek_v3")
+
+
 @pytest.fixture
 def dataset(tmp_path):
     folder = tmp_path / "data"

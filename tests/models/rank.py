@@ -72,9 +72,8 @@ def compare_with_whole(checkpoint, folder):
     for each in (model, whole):
         mx.random.seed(0)
         tiny.add_lora(each)
-    results["gradient error"] = tiny.gradient_error(
-        *(tiny.gradients(m, BATCH) for m in (model, whole))
-    )
+    gradients = (tiny.gradients(m, BATCH) for m in (model, whole))
+    results["gradient error"] = None if tiny.IS_OLD_MLX_LM else tiny.gradient_error(*gradients)
     for each in (model, whole):
         fused = [(path, m.fuse()) for path, m in each.named_modules() if hasattr(m, "fuse")]
         each.update_modules(tree_unflatten(fused))
@@ -100,7 +99,12 @@ def adapters(checkpoint, folder):
 
 def sharding(checkpoint, folder):
     errors = []
-    for name in ("qwen3_moe", "deepseek_v3", "gpt_oss", "minimax"):
+    for name in (
+        "glm4_moe" if tiny.IS_OLD_MLX_LM else "qwen3_moe",
+        "deepseek_v3",
+        "gpt_oss",
+        "minimax",
+    ):
         for patches_first in (True, False):
             mx.random.seed(0)
             model = tiny.build(name)

@@ -39,6 +39,7 @@ def test_logits_are_stocks(name, monkeypatch):
     assert mx.array_equal(model(batch), stock[1])
 
 
+@pytest.mark.skipif(tiny.IS_OLD_MLX_LM, reason="the table is of the newest mlx-lm")
 def test_the_manuals_table_is_what_patch_does():
     """With UPDATE_MANUAL=1 this writes the table."""
     rows, classes = defaultdict(list), set()
@@ -59,7 +60,7 @@ def test_the_manuals_table_is_what_patch_does():
 
 
 def _routing_files():
-    return sorted({name.partition(".")[0] for name in adapters.STYLES})
+    return sorted({name.partition(".")[0] for name in adapters.STYLES} & {*tiny.ARCHITECTURES})
 
 
 @pytest.mark.parametrize(
@@ -129,6 +130,8 @@ def test_adapters_choose_stocks_experts_on_tied_bfloat16_logits(name, changes):
     ],
 )
 def test_the_check_passes_at_the_sizes_of_real_routers(name, experts, top_k, groups):
+    if name not in tiny.ARCHITECTURES:
+        pytest.skip("this mlx-lm does not have it")
     changes = dict.fromkeys(["num_experts", "n_routed_experts", "num_local_experts"], experts)
     changes |= dict.fromkeys(["num_experts_per_tok", "top_k_experts"], top_k)
     changes |= {"n_group": groups[0], "topk_group": groups[1]}

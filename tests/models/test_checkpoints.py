@@ -141,6 +141,8 @@ def test_lora_fusing_and_dequantizing(layout, plain, tmp_path):
     model = mlx_moe.load(packed, adapter_path=tmp_path / "adapter")[0].freeze()
     model.unfreeze(keys=["lora_a", "lora_b"])
     assert len(mlx_moe.status(model).lora) == 2
+    if tiny.IS_OLD_MLX_LM:
+        mlx_moe.patch(stock)  # Or it would have no gradient.
     error = tiny.gradient_error(*(tiny.gradients(m, batch()) for m in (model, stock)))
     assert error < tiny.gradient_tolerance()
     leaves = [(path, m) for path, m in model.named_modules() if hasattr(m, "fuse")]

@@ -91,9 +91,9 @@ def test_tune(checkpoint, capsys, tuning_cache, monkeypatch, quiet):
     assert "2 tuned" in run(capsys, "generate", "--model", checkpoint, "-m", 1)[2]
 
 
-def test_tune_needs_quantized_experts(tmp_path, capsys):
-    status, _, err = run(capsys, "tune", "--model", tiny.save(tmp_path, quantized=False))
-    assert status == 2 and "not quantized" in err
+def test_tune_needs_experts(tmp_path, capsys):
+    status, _, err = run(capsys, "tune", "--model", tiny.save(tmp_path, "llama", layer_types=None))
+    assert status == 2 and "dense model" in err
 
 
 @pytest.mark.parametrize("command", [*WRAPPED, "tune"])
@@ -131,8 +131,10 @@ def test_a_truncated_checkpoint_gets_one_line(command, truncated, capsys):
 def test_the_server_ends_if_it_cannot_serve(checkpoint, tmp_path, capsys):
     with socket.create_server((LOOPBACK, 0)) as taken:
         options = ["--model", checkpoint, "--host", LOOPBACK, "--port", taken.getsockname()[1]]
-        status, _, err = run(capsys, "serve", *options, "--adapter-path", tmp_path / "missing")
-        assert status == 2 and "adapter path does not exist" in err.splitlines()[-1]
+        # The older server ignores the adapter.
+        if not tiny.IS_OLD_MLX_LM:
+            status, _, err = run(capsys, "serve", *options, "--adapter-path", tmp_path / "missing")
+            assert status == 2 and "adapter path does not exist" in err.splitlines()[-1]
         status, _, err = run(capsys, "serve", *options)
         assert status == 2 and "in use" in err.splitlines()[-1]
 
@@ -151,7 +153,7 @@ def test_a_dense_draft_runs_whole_and_patched(checkpoint, tmp_path, capsys):
     assert ("16 layers run on cpu: this is a dense model" in err) == (mx.default_device() == mx.cpu)
 
 
-def test_ranks_wait_for_each_other_after_tuning(checkpoint, capsys, monkeypatch):
+def test_ranks_wait_for_each_other_after_tuning(shardable, capsys, monkeypatch):
     events, all_sum = [], mx.distributed.all_sum
     monkeypatch.setattr(tuner, "winners_for", lambda _, layers, __: events.append("tune") or layers)
     monkeypatch.setattr("mlx_moe._models.patching.status", lambda _: Report("cpu"))
@@ -160,5 +162,5 @@ def test_ranks_wait_for_each_other_after_tuning(checkpoint, capsys, monkeypatch)
         "all_sum",
         lambda *a, **o: events.append(o.get("stream")) or all_sum(*a, **o),
     )
-    monkeypatch.setattr("mlx_lm.chat.main", lambda: mlx_lm.chat.sharded_load(str(checkpoint)))
+    monkeypatch.setattr("mlx_lm.chat.main", lambda: mlx_lm.chat.sharded_load(str(shardable)))
     assert run(capsys, "chat")[0] == 0 and events[-2:] == ["tune", mx.cpu]

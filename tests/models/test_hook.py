@@ -20,10 +20,10 @@ LINE = "mlx_moe: 2 of 2 expert layers"
 
 
 @pytest.mark.parametrize("loader", [imported_before, load_model, mlx_lm.utils.sharded_load])
-def test_loaders_patch_however_they_were_imported(loader, checkpoint, capsys):
+def test_loaders_patch_however_they_were_imported(loader, shardable, capsys):
     signature = inspect.signature(loader)
     with installed():
-        assert len(mlx_moe.status(loader(checkpoint)[0]).fused) == 2
+        assert len(mlx_moe.status(loader(shardable)[0]).fused) == 2
     assert capsys.readouterr().err.count(LINE) == 1 and inspect.signature(loader) == signature
 
 

@@ -28,9 +28,10 @@ def test_layers_take_mlx_lms_weights_and_give_its_results(kind, quantized, token
     weights = mx.random.uniform(shape=ids.shape)
     expected = stock(x, ids)
     monkeypatch.delattr(mx, "gather_qmm")
+    monkeypatch.delattr(mx, "gather_mm")
     tiny.assert_same_logits(ours(x, ids), expected)
     tiny.assert_same_logits(ours(x, ids, weights), (expected * weights[..., None]).sum(-2))
-    assert bool(mlx_moe.status(ours).patched) == quantized
+    assert mlx_moe.status(ours).patched
 
 
 def test_any_callable_can_be_the_activation():

@@ -45,6 +45,8 @@ def test_lora_gives_stocks_gradients_on_our_products(name, patches_first, length
         logits, gradients = model(batch), tiny.gradients(model, batch)
     mlx_moe.unpatch(model)
     tiny.assert_same_logits(logits, model(batch))
+    if tiny.IS_OLD_MLX_LM:
+        pytest.skip(tiny.needs_stock_gradients.kwargs["reason"])
     assert tiny.gradient_error(gradients, tiny.gradients(model, batch)) < tiny.gradient_tolerance()
 
 
@@ -61,6 +63,7 @@ def test_lora_dropout_draws_stocks_masks():
     tiny.assert_same_logits(patched, model(batch))
 
 
+@tiny.needs_stock_gradients
 def test_gradients_pass_through_fused_layers_under_checkpointing(monkeypatch):
     model, batch = tiny.build(**tiny.steady_routing()), tiny.tokens(2, 24)
     tiny.add_lora(model, keys=["self_attn.q_proj", "mlp.gate"])
@@ -72,6 +75,7 @@ def test_gradients_pass_through_fused_layers_under_checkpointing(monkeypatch):
     assert tiny.gradient_error(tiny.gradients(model, batch), stock) < tiny.gradient_tolerance()
 
 
+@tiny.needs_stock_gradients
 def test_scales_can_be_trained():
     model, batch = tiny.build("granitemoe", **tiny.steady_routing()), tiny.tokens(2, 24)
     model.freeze()

@@ -125,35 +125,29 @@ class CustomProjection(switch_layers.QuantizedSwitchLinear):
         return mx.clip(super().__call__(x, indices), -50, 50)
 
 
-def _unquantize(layer):
-    layer.up_proj = switch_layers.SwitchLinear(64, 64, 16, bias=False)
+def _customize(layer):
+    layer.up_proj.__class__ = CustomProjection
 
 
-@pytest.mark.parametrize(
-    ("spoil", "why"),
-    [
-        (_unquantize, "not quantized. Run mlx_lm.convert -q"),
-        (lambda layer: setattr(layer.up_proj, "__class__", CustomProjection), "CustomProjection"),
-    ],
-)
-def test_a_layer_that_cannot_be_served_stays_stock(spoil, why):
+def test_a_layer_that_cannot_be_served_stays_stock():
+    why = "up_proj is a .*CustomProjection"
     model, batch = tiny.build(), tiny.tokens(2, 5)
     block = model.layers[1].mlp
-    spoil(block.switch_mlp)
+    _customize(block.switch_mlp)
     stock, before, block_before = model(batch), classes(model), classes(block)
     with pytest.raises(ValueError, match=why):
         mlx_moe.patch(model, strict=True)
     assert classes(model) == before
     report = mlx_moe.patch(model, tune=False)
-    assert report.patched == EXPERTS[:1] and why in report.skipped[EXPERTS[1]]
-    assert why in str(report) and classes(block) == block_before
+    assert report.patched == EXPERTS[:1] and re.search(why, report.skipped[EXPERTS[1]])
+    assert re.search(why, str(report)) and classes(block) == block_before
     tiny.assert_same_logits(model(batch), stock)
 
 
 def test_a_projection_replaced_after_patch_is_called_and_reported():
     model, batch = tiny.build(), tiny.tokens(2, 13)
     mlx_moe.patch(model, tune=False)
-    _unquantize(model.layers[1].mlp.switch_mlp)
+    _customize(model.layers[1].mlp.switch_mlp)
     assert list(mlx_moe.status(model).skipped) == EXPERTS[1:]
     patched = model(batch)
     mlx_moe.unpatch(model)
@@ -195,12 +189,38 @@ def test_a_dense_model_and_a_non_model():
         mlx_moe.patch((model, None))
 
 
-def test_status_follows_quantizing():
-    model = tiny.build(quantized=False)
-    assert list(mlx_moe.patch(model).skipped) == EXPERTS
-    nn.quantize(model, class_predicate=lambda path, _: path.endswith("_proj"))
-    assert "Call mlx_moe.patch" in mlx_moe.status(model).skipped[EXPERTS[0]]
-    assert mlx_moe.patch(model, tune=False).patched == EXPERTS
+@pytest.mark.parametrize("quantized", [(), ("gate_proj", "up_proj"), ("down_proj",)])
+@pytest.mark.parametrize("name", ["qwen3_moe", "gpt_oss"])
+def test_unquantized_and_mixed_experts(name, quantized, monkeypatch):
+    model, batch = tiny.build(name, quantized=False, **tiny.steady_routing()), tiny.tokens(2, 13)
+    mlx_moe.patch(model, tune=False)
+    nn.quantize(model, class_predicate=lambda path, _: path.endswith(quantized))
+    report = mlx_moe.status(model)
+    assert len(report.fused) == 2 and not report.unfused
+    with monkeypatch.context() as without:
+        without.delattr(mx, "gather_mm")
+        logits = model(batch)
+    mlx_moe.unpatch(model)
+    tiny.assert_same_logits(logits, model(batch))
+
+
+@pytest.mark.parametrize("dtype", [mx.bfloat16, mx.float16])
+def test_a_16_bit_model_runs_and_trains(dtype):
+    """On the CPU stock cannot run one, so it runs the same weights in float32."""
+    model, batch = (
+        tiny.build("granitemoe", dtype, False, num_experts_per_tok=16),
+        tiny.tokens(2, 13),
+    )
+    wide = copy.deepcopy(model)
+    wide.set_dtype(mx.float32)
+    report = mlx_moe.patch(model, tune=False, dense=True)
+    assert len(report.dense) == (9 if mx.default_device() == mx.cpu else 0)
+    assert type(model.layers[0].self_attn.q_proj) is nn.Linear and model(batch).dtype == dtype
+    assert tiny.row_errors(model(batch), wide(batch)).max().item() < 0.03
+    mlx_moe.patch(wide, tune=False)
+    assert tiny.gradient_error(*(tiny.gradients(m, batch) for m in (model, wide))) < 0.1
+    mlx_moe.unpatch(model)
+    assert not mlx_moe.status(model).dense
 
 
 @pytest.mark.parametrize("mode", ["affine", "mxfp4", "mxfp8", "nvfp4"])

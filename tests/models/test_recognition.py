@@ -118,6 +118,27 @@ def test_a_class_that_no_list_has(limit):
         tiny.assert_same_logits(layer(x, ids), Inline.__call__(layer, x, ids))
 
 
+@pytest.mark.parametrize(
+    ("activation", "kind"),
+    [
+        (nn.ReLU(), "relu"),
+        (nn.relu2, "relu2"),
+        (nn.GELU(), "gelu_erf"),
+        (nn.GELU("tanh"), "geglu"),
+        (nn.SiLU(), "swiglu"),
+        (nn.GELU("fast"), None),
+        (nn.ReLU6(), None),
+    ],
+)
+def test_an_activation_is_known_by_its_values(activation, kind):
+    layer = switch_layers.SwitchMLP(64, 64, 4, activation)
+    x, ids = 3 * mx.random.normal((9, 64)), mx.array([[3, 1]])
+    stock = layer(x, ids)
+    assert bool(mlx_moe.patch(layer, tune=False).unfused) == (kind is None)
+    assert getattr(expert_layers(layer)[0].formula.activation, "kind", None) == kind
+    tiny.assert_same_logits(layer(x, ids), stock)
+
+
 class Scaled(switch_layers.SwitchGLU):
     def __call__(self, x, indices):
         return super().__call__(x, indices) * self.get("factors", mx.ones(16))[indices][..., None]

@@ -8,6 +8,7 @@ from pathlib import Path
 import mlx.core as mx
 import mlx.nn as nn
 import mlx_lm.models
+import pytest
 from mlx.utils import tree_flatten, tree_map, tree_map_with_path
 from mlx_lm.tuner.utils import linear_to_lora_layers
 from mlx_lm.utils import save_model
@@ -16,6 +17,11 @@ from tokenizers.models import BPE
 from transformers import PreTrainedTokenizerFast
 
 VOCABULARY = 96
+
+IS_OLD_MLX_LM = tuple(map(int, mlx_lm.__version__.split(".")[:2])) < (0, 32)
+needs_stock_gradients = pytest.mark.skipif(
+    IS_OLD_MLX_LM, reason="under this MLX, mlx-lm's own routers have no gradient before 0.32"
+)
 
 
 def _architectures():
@@ -158,6 +164,10 @@ _SPECIAL = {
         **_all(32, "mamba_head_dim ssm_state_size moe_latent_size"),
         **_all(2, "mamba_num_heads n_groups"),
         **_all(False, "mamba_proj_bias use_conv_bias"),
+    },
+    "phimoe": {
+        "rope_scaling": {"type": "longrope", "short_mscale": 1.0, "long_mscale": 1.0}
+        | _all(16 * [1.0], "short_factor long_factor")
     },
     "prism_hadamard_qwen35": {"hidden_size": 128},
     "step3p5": {"swiglu_limits": [0, 1.0], "moe_layers_enum": "0,1"},

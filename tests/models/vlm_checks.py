@@ -1,4 +1,4 @@
-"""mlx-vlm's models, patched beside stock. test_other_libraries.py runs this where it is installed."""
+"""mlx-vlm's models, patched beside stock. test_other_libraries.py installs it and runs this."""
 
 import json
 import re
