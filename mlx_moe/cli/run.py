@@ -3,9 +3,11 @@
 import argparse
 import importlib.util
 import multiprocessing.spawn
+import os
 import runpy
 import shutil
 import sys
+import sysconfig
 import traceback
 from pathlib import Path
 from typing import Any
@@ -47,7 +49,9 @@ def main(argv: list[str]) -> int:
     if not options.program:
         raise ValueError("give a script, or -m and a module")
     name = options.program[0]
-    script = name if options.is_module or Path(name).exists() else shutil.which(name)
+    # A command of this Python's own environment comes first, since this Python will run it.
+    commands = os.pathsep.join([sysconfig.get_path("scripts"), *os.get_exec_path()])
+    script = name if options.is_module or Path(name).exists() else shutil.which(name, path=commands)
     if script is None:
         raise FileNotFoundError(f"{name!r} is neither a file nor a command")
     # As Python itself would set them.

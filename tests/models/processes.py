@@ -69,8 +69,11 @@ def served_answer(command, folder, prompt, tokens):
     """Starts a server, and asks it one question. Returns the answer and the server's output."""
     port, log = free_ports(), folder / "server.log"
     body = {"messages": [{"role": "user", "content": prompt}], "max_tokens": tokens}
+    body |= {"model": "default_model", "temperature": 0}
     request = urllib.request.Request(
-        f"http://{LOOPBACK}:{port}/v1/chat/completions", json.dumps(body).encode()
+        f"http://{LOOPBACK}:{port}/v1/chat/completions",
+        json.dumps(body).encode(),
+        {"Content-Type": "application/json"},
     )
     client = urllib.request.build_opener(urllib.request.ProxyHandler({}))
     with started([*command, "--host", LOOPBACK, "--port", port], log) as server:

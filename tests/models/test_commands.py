@@ -83,11 +83,11 @@ def test_lora_trains_the_experts(checkpoint, dataset, tmp_path, capsys):
 
 
 def test_tune(checkpoint, capsys, tuning_cache, monkeypatch, quiet):
-    monkeypatch.setattr(tuner, "THOROUGH", tuner.Effort((1, 8), 0.005))
+    monkeypatch.setattr(tuner, "THOROUGH", tuner.Effort((1, 16), 0.005))
     status, out, err = run(capsys, "tune", "--model", checkpoint)
     assert status == 0 and "64 x 64, affine4/32" in out and "0/2" in err
     (file,) = tuning_cache.iterdir()
-    assert list(json.loads(file.read_text())["winners"]) == ["1", "8"]
+    assert list(json.loads(file.read_text())["winners"]) == ["1", "16"]
     assert "2 tuned" in run(capsys, "generate", "--model", checkpoint, "-m", 1)[2]
 
 

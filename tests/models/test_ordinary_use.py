@@ -108,7 +108,7 @@ def test_dequantizing_after_patch():
     model, batch = tiny.build("gpt_oss"), tiny.tokens(2, 13)
     stock = model(batch)
     mlx_moe.patch(model, tune=False)
-    assert not mlx_moe.status(dequantize_model(model)).patched
+    assert len(mlx_moe.status(dequantize_model(model)).fused) == 2
     tiny.assert_same_logits(model(batch), stock)
 
 
