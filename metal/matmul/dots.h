@@ -31,6 +31,10 @@ struct Dots {
   static MOE_CONSTANT bool kScalesSums =
       M == 1 && sizeof(X) == 2 && F::kHasScale && !Loader::kMixed;
 
+  // Such scales are used last, and a compiler may load them last, so that a step waits for memory
+  // twice. So each step fetches the next one's. Odd widths have no registers for that.
+  static MOE_CONSTANT bool kFetchesScales = kScalesSums && F::kBits % 2 == 0;
+
   const device X* rows[M];
   float sums[M][kRowsPerLane];
 
@@ -53,7 +57,8 @@ struct Dots {
       MOE_UNROLL
       for (int r = 0; r < kRowsPerLane; r++) sums[m][r] = 0.0f;
     }
-    for (int k = first; k < end; k += kStep) {
+    if (kFetchesScales && first < end) weights.usual.load_scales();
+ for (int k = first; k < end; k += kStep) {
       if constexpr (kScalesSums) {
         add_codes(weights.usual);
       } else {
@@ -61,6 +66,7 @@ struct Dots {
         add_weights(weights);
       }
       weights.advance(k, kStep);
+ if (kFetchesScales && k + kStep < end) weights.usual.load_scales();
       MOE_UNROLL
       for (int m = 0; m < M; m++) rows[m] += kStep;
     }
@@ -95,8 +101,7 @@ struct Dots {
     pack.load_codes();
     MOE_UNROLL
     for (int octet = 0; octet < kPack; octet += 8) {
-      // The scales of odd widths wait for the registers that the first codes give up.
-      if (octet == (F::kBits % 2 == 0 ? 0 : kPack / 2)) pack.load_scales();
+      if (!kFetchesScales && octet == kPack / 2) pack.load_scales();
       Elements<X, 8> x;
       x.load(rows[0] + octet);
       MOE_UNROLL
