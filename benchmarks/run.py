@@ -12,12 +12,13 @@ import layer
 import mlx.core as mx
 import routing
 import steps
+import unquantized
 from report import Row, draw_chart, print_row
 
 from mlx_moe._bench.layers import MODELS
 from mlx_moe._bench.machine import describe, measure_limits
 
-SUITES = ("layer", "steps", "formats", "routing", "fp8")
+SUITES = ("layer", "steps", "formats", "unquantized", "routing", "fp8")
 HERE = Path(__file__).parent
 
 
@@ -33,7 +34,7 @@ def parse() -> argparse.Namespace:
         default=[1, 3, 4, 16, 64, 127, 512, 4096, 32768][: 9 if on_gpu else 7],
     )
     parser.add_argument(
-        "--routings", nargs="+", choices=("uniform", "skewed"), default=["uniform", "skewed"]
+        "--routings", nargs="+", choices=("uniform", "skewed"), default=["skewed", "uniform"]
     )
     parser.add_argument(
         "--stock-seconds",
@@ -65,6 +66,7 @@ def main() -> int:
         "layer": layer.rows(options, limits),
         "steps": steps.rows(options, limits),
         "formats": formats.rows(options),
+        "unquantized": unquantized.rows(options),
         "routing": routing.rows(options, limits),
     }
     options.out.mkdir(parents=True, exist_ok=True)

@@ -58,7 +58,7 @@ struct Dots {
       for (int r = 0; r < kRowsPerLane; r++) sums[m][r] = 0.0f;
     }
     if (kFetchesScales && first < end) weights.usual.load_scales();
- for (int k = first; k < end; k += kStep) {
+    for (int k = first; k < end; k += kStep) {
       if constexpr (kScalesSums) {
         add_codes(weights.usual);
       } else {
@@ -66,7 +66,7 @@ struct Dots {
         add_weights(weights);
       }
       weights.advance(k, kStep);
- if (kFetchesScales && k + kStep < end) weights.usual.load_scales();
+      if (kFetchesScales && k + kStep < end) weights.usual.load_scales();
       MOE_UNROLL
       for (int m = 0; m < M; m++) rows[m] += kStep;
     }

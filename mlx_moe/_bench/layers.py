@@ -17,6 +17,7 @@ from mlx_moe.reference.arrays import Array
 # (x, ids, routing weights) -> the summed output
 LayerCall = Callable[[mx.array, mx.array, mx.array], mx.array]
 
+UNQUANTIZED = "unquantized"
 # Quantizing every expert would take minutes, so this many matrices take turns.
 _DISTINCT_MATRICES = 5
 
@@ -27,7 +28,7 @@ class Model:
     top_k: int
     width: int
     hidden: int
-    mode: str = "affine"
+    mode: str = "affine"  # Or UNQUANTIZED.
     bits: int = 4
     group_size: int = 64
 
@@ -48,13 +49,16 @@ def random_weights(model: Model, n: int, k: int, dtype: mx.Dtype) -> ExpertWeigh
     shape = (min(_DISTINCT_MATRICES, model.experts), n, k)
     values = (mx.random.normal(shape) * k**-0.5).astype(dtype)
     turns = mx.arange(model.experts) % shape[0]
+    # Each expert still differs, so that reading the wrong one shows.
+    factors = mx.random.uniform(0.7, 1.3, (model.experts, 1, 1)).astype(dtype)
+    if model.mode == UNQUANTIZED:
+        mx.eval(weight := values[turns] * factors)
+        return ExpertWeights(weight)
     # MLX's 1-bit format does not work on CUDA.
     stream = mx.cpu if model.bits == 1 else None
     quantized = mx.quantize(values, model.group_size, model.bits, mode=model.mode, stream=stream)
     arrays = [array[turns] for array in quantized]
     if model.mode == "affine":
-        # Each expert still differs, so that reading the wrong one shows.
-        factors = mx.random.uniform(0.7, 1.3, (model.experts, 1, 1)).astype(dtype)
         arrays[1:] = [array * factors for array in arrays[1:]]
     mx.eval(arrays)
     return ExpertWeights(*arrays, group_size=model.group_size, bits=model.bits, mode=model.mode)
@@ -118,6 +122,9 @@ class Layer:
             rows, experts = x[:, None][order // ids.shape[-1]], ids.flatten()[order]
 
         def project(rows: mx.array, w: ExpertWeights) -> mx.array:
+            if w.scales is None:
+                matrices = w.weight.swapaxes(-1, -2)
+                return mx.gather_mm(rows, matrices, rhs_indices=experts, sorted_indices=sorts)
             arrays = rows, w.weight, w.scales, w.biases, None, experts
             return mx.gather_qmm(*arrays, True, w.group_size, w.bits, w.mode, sorted_indices=sorts)
 

@@ -20,6 +20,10 @@ E4M3 = np.array(
 )
 
 
+# What each code and each scale's byte stands for.
+_TABLES = {"mxfp4": (E2M1, E8M0), "mxfp8": (E4M3, E8M0), "nvfp4": (E2M1, E4M3)}
+
+
 def _unpack(words: Array, bits: int) -> Array:
     """Eight codes fill `bits` bytes of the little-endian stream."""
     stream = np.ascontiguousarray(words).view(np.uint8)
@@ -65,8 +69,8 @@ def dequantize(weights: ExpertWeights, expert: int, length: int | None = None) -
     if weights.mode == "affine":
         values = codes * wide(scales) + wide(own(weights.biases))[..., None]
     else:
-        values = (E4M3 if weights.mode == "mxfp8" else E2M1)[codes]
-        values = values * (E4M3 if weights.mode == "nvfp4" else E8M0)[scales]
+        code_values, scale_values = _TABLES[weights.mode]
+        values = code_values[codes] * scale_values[scales]
     if weights.global_scale is not None:
         values = values * wide(weights.global_scale).flat[expert] / 2688
     matrix: Array = values.reshape(len(values), values.shape[1] * group_size)

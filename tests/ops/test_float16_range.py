@@ -83,8 +83,8 @@ def test_a_sum_of_x_overflows_before_it_is_scaled(engine, tokens):
 @pytest.mark.long_if_simulated
 def test_a_dequantized_weight_overflows_before_it_is_multiplied(engine, tokens, mode):
     """Each weight is 6 * 2^15."""
-    if engine.has_tiles and tokens > 1:
-        pytest.skip("a GPU's tiles round each weight to x's type, as the manual says")
+    if engine.kind in ("nax", "cuda") and tokens > 1:
+        pytest.skip("these matrix units' tiles round each weight to x's type, as the manual says")
     x, ids = mx.full((tokens, 64), 2.0**-10, HALF), mx.arange(tokens) % 2
     sixes = mx.full((2, 8, 8), 0x77777777 if mode != "affine" else 0x66666666, mx.uint32)
     if mode == "fp8":

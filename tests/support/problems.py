@@ -5,7 +5,7 @@ from typing import NamedTuple
 import mlx.core as mx
 import numpy as np
 
-from mlx_moe import ExpertWeights
+from mlx_moe import ExpertWeights, _ext
 
 DTYPES = (mx.bfloat16, mx.float16, mx.float32)
 
@@ -23,9 +23,13 @@ AFFINE4, AFFINE8 = Format("affine", 4, 64), Format("affine", 8, 64)
 MXFP4, MXFP8, NVFP4 = Format("mxfp4", 4, 32), Format("mxfp8", 8, 32), Format("nvfp4", 4, 16)
 # Plain floating point, of the type that is asked for.
 UNQUANTIZED = Format("unquantized", 0, 1)
-FORMATS = (
-    *(Format("affine", bits, group) for bits in (1, 2, 3, 4, 5, 6, 8) for group in (32, 64, 128)),
-    *(MXFP4, MXFP8, NVFP4),
+# Every row of the extension's table that MLX's own layout has.
+FORMATS = tuple(
+    Format(mode.name, bits, group)
+    for mode in _ext.modes()
+    if mode.is_quantized and mode.name != "fp8"
+    for bits in mode.widths
+    for group in mode.group_sizes
 )
 # Each decoder once, with the shortest group that it allows.
 DECODERS = tuple(format for format in FORMATS if format.group <= 32)
