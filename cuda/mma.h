@@ -7,7 +7,8 @@
 namespace moe {
 
 // Four warps side by side, each with all rows and a quarter of the weight rows.
-template <int BM, int BN>
+// float32 keeps all its bits unless `Tf32`.
+template <int BM, int BN, bool Tf32>
 struct MmaSums {
   static constexpr int kFragmentRows = 16;
   static constexpr int kDown = BM / 16;
@@ -25,33 +26,42 @@ struct MmaSums {
 
   template <typename X>
   MOE_FUNC static void multiply(float (&c)[4], const uint (&a)[4], uint b0, uint b1) {
-#define MOE_MMA(type)                                                        \
-  asm("mma.sync.aligned.m16n8k16.row.col.f32." type "." type                 \
+#define MOE_MMA(k, type)                                                     \
+  asm("mma.sync.aligned.m16n8k" k ".row.col.f32." type "." type              \
       ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
       : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                       \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
     if constexpr (is_same_v<X, half>) {
-      MOE_MMA("f16");
+      MOE_MMA("16", "f16");
+    } else if constexpr (is_same_v<X, bfloat>) {
+      MOE_MMA("16", "bf16");
     } else {
-      MOE_MMA("bf16");
+      MOE_MMA("8", "tf32");
     }
 #undef MOE_MMA
   }
 
-  // The four 8 x 8 quarters of a 16 x 16 block: top left, bottom left, top right, bottom right.
+  // The quarters of a block of 16 rows by 32 bytes: top left, bottom left, top right, bottom right.
   template <int Stride, typename X>
   MOE_FUNC void load_block(const X* block, uint (&to)[4]) const {
-    const uint address = __cvta_generic_to_shared(block + lane % 16 * Stride + lane / 16 * 8);
+    const uint address =
+        __cvta_generic_to_shared(block + lane % 16 * Stride + lane / 16 * (16 / sizeof(X)));
     asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
                  : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
                  : "r"(address)
                  : "memory");
+    if constexpr (is_same_v<X, float>) {
+      MOE_UNROLL
+      for (uint& word : to)
+        asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(float_from_bits(word)));
+    }
   }
 
   template <int BK, int Stride, typename X>
   MOE_FUNC void add(const X* x, const X* weights, int rows) {
+    if constexpr (is_same_v<X, float> && !Tf32) return add_exactly<BK, Stride>(x, weights, rows);
     MOE_UNROLL
-    for (int k = 0; k < BK; k += 16) {
+    for (int k = 0; k < BK; k += 32 / sizeof(X)) {
       uint right[kAcross / 2][4];
       MOE_UNROLL
       for (int j = 0; j < kAcross / 2; j++) {
@@ -70,9 +80,8 @@ struct MmaSums {
     }
   }
 
-  // MLX's quantized matmuls keep all of float32's bits on CUDA, which the matrix units cannot.
   template <int BK, int Stride>
-  MOE_FUNC void add(const float* x, const float* weights, int rows) {
+  MOE_FUNC void add_exactly(const float* x, const float* weights, int rows) {
     x += lane / 4 * Stride;
     weights += (first_n + lane % 4 * 2) * Stride;
 #pragma unroll 2
@@ -108,7 +117,7 @@ struct MmaSums {
   }
 };
 
-template <typename X, int BM, int BN, int BK>
-using MmaLoop = StagedLoop<X, BM, BN, BK, MmaSums<BM, BN>>;
+template <typename X, int BM, int BN, int BK, bool Tf32>
+using MmaLoop = StagedLoop<X, BM, BN, BK, MmaSums<BM, BN, Tf32>>;
 
 }  // namespace moe

@@ -16,6 +16,8 @@ void launch_on_hook(const Launch& launch) {
   if (!launch_hook()) {
     throw std::runtime_error("an op that was built in the simulator must be evaluated there too");
   }
+  // An input may come from GPU work that MLX would submit only after this launch.
+  if (mx::is_available(mx::Device::gpu)) mx::synchronize(mx::default_stream(mx::Device::gpu));
   mx::synchronize(launch.stream);
   allocate(launch.outputs);
   launch_hook()(launch);

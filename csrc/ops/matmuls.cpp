@@ -157,6 +157,7 @@ Arrays gather_qmm(Builder& builder, const mx::array& x, const Weights& weights,
           needs_sources ? broadcast_ids(lhs_indices, x_batch, shape, builder) : std::nullopt,
       .layout = {matrix.experts, source_axes}};
   Problem problem = problem_for(type, has_float32_codes(matrix), transpose);
+  problem.is_unquantized = !matrix.scales;
   problem.first = {.weight_rows = columns, .K = K};
   plan_matmuls(builder, slots, problem);
   const Tile& tile = builder.plan.tile;
@@ -243,6 +244,7 @@ Arrays expert_mlp(Builder& builder, const mx::array& x, const mx::array& ids,
   const bool has_float32_weights =
       has_float32_codes(up) || has_float32_codes(down) || (gate && has_float32_codes(*gate));
   Problem problem = problem_for(x.dtype(), has_float32_weights, true);
+  problem.is_unquantized = !up.scales && !down.scales && !(gate && gate->scales);
   problem.first = {.weight_rows = up.rows * (gate ? 2 : 1), .K = up.length};
   problem.down = {int64_t(ids.size()) / (weights ? ids.shape(-1) : 1), down.rows, down.length};
   plan_matmuls(builder, slots, problem);

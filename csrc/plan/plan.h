@@ -76,6 +76,7 @@ struct Problem {
   MatmulShape down;  // All zeros if the op has only one matmul.
   bool has_float32_x = false;
   bool has_float32_weights = false;
+  bool is_unquantized = false;  // All of the weights.
   bool transpose = true;
   bool allows_tf32 = false;
 

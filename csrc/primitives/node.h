@@ -79,8 +79,12 @@ class NodeBase : public mx::Primitive {
 template <typename Op>
 class Node : public NodeBase {
  public:
-  Node(const Builder& builder, const Op& op, Kernel* kernel, Binding binding)
-      : NodeBase(builder.stream, binding), engine_(builder.engine), op_(op), kernel_(kernel) {}
+  Node(const Builder& builder, const Op& op, Kernel* kernel, Binding binding, bool has_siblings)
+      : NodeBase(builder.stream, binding),
+        engine_(builder.engine),
+        op_(op),
+        kernel_(kernel),
+        has_siblings_(has_siblings) {}
 
   void eval_cpu(const std::vector<mx::array>& inputs, std::vector<mx::array>& outputs) override {
     if (has_nothing_to_write(outputs)) return allocate(outputs);
@@ -117,8 +121,9 @@ class Node : public NodeBase {
 
   bool is_equivalent(const Primitive& other) const override {
     const auto& node = static_cast<const Node&>(other);
-    return engine_ == node.engine_ && op_ == node.op_ && kernel_ == node.kernel_ &&
-           binding_ == node.binding_;
+    // mx.compile loses track of an output when it merges two nodes that have several.
+    return !has_siblings_ && engine_ == node.engine_ && op_ == node.op_ &&
+           kernel_ == node.kernel_ && binding_ == node.binding_;
   }
 
   const char* name() const override { return Op::kName; }
@@ -139,6 +144,7 @@ class Node : public NodeBase {
   Engine engine_;
   Op op_;
   Kernel* kernel_;
+  bool has_siblings_;
 };
 
 // A model's layers ask for the same few kernels in turn, and naming one takes longer than building
@@ -195,7 +201,7 @@ std::vector<mx::array> apply(Builder& builder, const Op& op, const Arguments& ar
     }
     return outputs;
   }
-  auto node = std::make_shared<Node<Op>>(builder, op, kernel, binding);
+  auto node = std::make_shared<Node<Op>>(builder, op, kernel, binding, shapes.size() > 1);
   if (shapes.size() > 1)
     return mx::array::make_arrays(std::move(shapes), output_types, node, inputs);
   outputs.emplace_back(std::move(shapes[0]), output_types[0], std::move(node), std::move(inputs));

@@ -132,3 +132,15 @@ def test_lazy_views_are_copied_and_the_copies_last(engine, rng, layer, tokens):
         }
         got = [block(viewed, *map(view, arrays)) for arrays in given]
         assert mx.array_equal(mx.stack(got), mx.stack(expected))
+
+
+def test_compile_takes_two_equal_nodes_with_several_outputs(engine, rng):
+    logits = problems.normal(rng, 3, 8, dtype=mx.float32)
+
+    def weights(logits):
+        return mlx_moe.route(logits, 2)[1]
+
+    def gradient(logits):
+        return mx.vjp(weights, [logits], [weights(logits)])[1][0]
+
+    assert mx.allclose(mx.compile(gradient)(logits), gradient(logits), atol=1e-6)

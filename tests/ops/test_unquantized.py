@@ -30,7 +30,9 @@ def check(engine, a, b, left=None, right=None):
     assert mlx_moe.gather_mm(a, b, left, right).dtype == dtype
     got = poisoned(lambda: mlx_moe.gather_mm(a, b, left, right), engine)
     magnitudes = reference.gather_mm(a, b, left, right, absolute=True)
-    assert_within(got, reference.gather_mm(a, b, left, right), C * eps(dtype, engine) * magnitudes)
+    assert_within(
+        got, reference.gather_mm(a, b, left, right), C * eps(dtype, engine, True) * magnitudes
+    )
     return got
 
 

@@ -12,9 +12,11 @@ from support.problems import quantized
 C = 4
 
 
-def eps(dtype, engine):
+def eps(dtype, engine, is_unquantized=False):
     # Like MLX's own, the NAX engine takes float32 as TF32, and on a GPU stock may do the same.
     allows_tf32 = engine.kind == "nax" or (engine.kind == "stock" and engine.on_gpu)
+    # MLX does so on CUDA too, for weights that are not quantized.
+    allows_tf32 |= engine.kind == "cuda" and is_unquantized
     if dtype == mx.float32:
         return 2.0**-10 if allows_tf32 else 2.0**-23
     return 2.0**-7 if dtype == mx.bfloat16 else 2.0**-10
@@ -34,14 +36,15 @@ def assert_within(got, expected, bound):
     )
 
 
-def assert_close(got, expected, dtype, engine):
+def assert_close(got, expected, dtype, engine, is_unquantized=False):
     """For results of several rounded steps. A row that should be zero must be exactly zero.
 
     float32 gets more steps, since its sums round as much as its results do.
     """
-    steps = 64 if eps(dtype, engine) < 1e-6 else 8
+    step = eps(dtype, engine, is_unquantized)
+    steps = 64 if step < 1e-6 else 8
     size = np.abs(expected) + (rms(expected, axis=-1, keepdims=True) if expected.size else 0)
-    assert_within(got, expected, steps * eps(dtype, engine) * size)
+    assert_within(got, expected, steps * step * size)
 
 
 def check_matmul(engine, x, made, left=None, right=None, transpose=True, **hints):
@@ -67,5 +70,7 @@ def check_layer(engine, x, ids, weights, **options):
     scratch = [ids.size * width * x.itemsize for width in widths]
     got = poisoned(lambda: mlx_moe.expert_mlp(x, ids, weights, **options), engine, scratch)
     coarser = max(dtype, x.dtype, key=lambda type: eps(type, engine))
-    assert_close(got, reference.expert_mlp(x, ids, weights, **options), coarser, engine)
+    is_unquantized = all(w.scales is None for w in map(options.get, ("gate", "up", "down")) if w)
+    expected = reference.expert_mlp(x, ids, weights, **options)
+    assert_close(got, expected, coarser, engine, is_unquantized)
     return got

@@ -20,9 +20,7 @@ class Run:
 def simulate(engine: str, **options: Any) -> Iterator[Run]:
     """Ops built and evaluated inside run the Metal shaders of `engine`: "nax" or "simdgroup".
 
-    The keywords are the fields of `Options`. A launch waits for its inputs in the middle of an
-    evaluation, before MLX has handed the GPU its share. So inside, MLX's own operations run on the
-    CPU too, and an input from outside needs to have been evaluated.
+    The keywords are the fields of `Options`. Inside, MLX's own operations run on the CPU too.
     """
     # The rest of metalsim works without the extension.
     import mlx.core as mx
