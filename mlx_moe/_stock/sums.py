@@ -5,7 +5,7 @@ A scatter would add in the array's own type, and on a GPU in any order.
 
 import mlx.core as mx
 
-from mlx_moe import _graph
+from mlx_moe import _ext, _graph
 
 
 def outer_sums(left: mx.array, right: mx.array, ids: mx.array, count: int) -> mx.array:
@@ -20,7 +20,24 @@ def outer_sums(left: mx.array, right: mx.array, ids: mx.array, count: int) -> mx
     def in_order(array: mx.array) -> mx.array:
         return array.reshape(-1, *array.shape[-2:])[order].flatten(0, 1).astype(mx.float32)
 
-    return mx.segmented_mm(in_order(left).T, in_order(right), segments, stream=_graph.stream())
+    left, right, stream = in_order(left), in_order(right), _graph.stream()
+    if not (mx.cuda.is_available() and _ext.is_on_gpu(stream)):
+        return mx.segmented_mm(left.T, right, segments, stream=stream)
+    # On CUDA, segmented_mm takes float32 operands as float16.
+    owners = mx.clip(mx.repeat(ids.flatten()[order], len(left) // ids.size), -1, count) + 1
+    left_units, right_units = (_units(array, owners, count + 2) for array in (left, right))
+    left, right = left / left_units[owners], right / right_units[owners]
+    sums = mx.segmented_mm(left.T, right, segments, stream=stream)
+    return sums * left_units[1:-1, :, None] * right_units[1:-1, None, :]
+
+
+def _units(rows: mx.array, owners: mx.array, count: int) -> mx.array:
+    """For each owner and column, the power of two that takes its largest value to 2^14."""
+    sizes = mx.where(mx.isfinite(rows), mx.abs(rows), 0)
+    largest = mx.zeros((count, rows.shape[1])).at[owners].maximum(mx.stop_gradient(sizes))
+    exponents = mx.maximum(largest.view(mx.int32) >> 23, 15) - 14
+    units: mx.array = (exponents << 23).view(mx.float32)
+    return units
 
 
 def sums_by_id(values: mx.array, ids: mx.array, count: int) -> mx.array:

@@ -205,3 +205,20 @@ def test_the_fp8_ops_refuse_by_name(engine, rng):
     for op, name, primal, function in cases:
         with pytest.raises(ValueError, match=f"^{op} has no gradient for {name}$"):
             mx.grad(lambda array, function=function: total(function(array)))(primal)
+
+
+@pytest.mark.parametrize("size", [2.0**-40, 2.0**40])
+def test_the_weights_gradients_keep_float32s_range(engine, rng, size):
+    """One expert's cotangent is far from the other's, and from float16's range."""
+    made, ids = problems.weights(rng, (2, 32, 64)), mx.array([0, 1, -1, 0, 1, 2])
+    x, cotangent = problems.normal(rng, 6, 1, 64), problems.normal(rng, 6, 1, 32)
+
+    def gradient(factors):
+        def call(biases):
+            return mlx_moe.gather_qmm(x, made.weight, made.scales, biases, None, ids)
+
+        own = cotangent * factors[ids % 2][:, None, None]
+        return mx.vjp(call, [made.biases], [own])[1][0] / factors[:, None, None]
+
+    plain = gradient(mx.ones(2, mx.bfloat16))
+    assert plain.any() and mx.array_equal(gradient(mx.array([size, 1], mx.bfloat16)), plain)
