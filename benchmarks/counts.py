@@ -1,6 +1,6 @@
 """Counts the work of our Metal shaders and of MLX's own on one MoE block, in the simulator.
 
-These are counts, never times. docs/counts.md says what is counted and how the layer is scaled.
+These are counts, never times. docs/speed.md says what is counted and how the layer is scaled.
 """
 
 import argparse
@@ -14,7 +14,7 @@ import mlx.core as mx
 import numpy as np
 
 import mlx_moe
-from mlx_moe._bench.layers import Layer, Model
+from mlx_moe._bench.layers import Layer, Model, routing
 
 sys.path.append(str(Path(__file__).parents[1] / "tools"))
 from metalsim import LaunchRecord, Options, simulate, stock
@@ -22,9 +22,9 @@ from report import check
 
 ENGINES = ("simdgroup", "nax")
 # Experts and tokens. Top-2 of 32 gives an expert as many rows as Qwen3's top-8 of 128 does.
-CASES = ((32, 1), (32, 2), (32, 8), (32, 32), (32, 64), (32, 128), (8, 256), (4, 512))
-# Half of Qwen3-30B's.
-WIDTHS = (1024, 384)
+CASES = tuple((32, tokens) for tokens in (1, 8, 32, 64, 256, 1024, 2048))
+# Narrow, since the counts per weight hardly depend on these.
+WIDTHS = (512, 128)
 _TOP_K = 2
 _PRODUCTS_PER_INSTRUCTION = {"simdgroup": 8 * 8 * 8, "nax": 16 * 32 * 16}
 _CODE_BUFFERS = ("w", "gate_codes", "up_codes")
@@ -78,10 +78,10 @@ class Comparison:
         return counts.code_bytes / (per_expert * sum(rows > 0 for rows in self.rows_by_expert))
 
     def padding(self, counts: Counts) -> int:
-        """Matrix instructions beyond those that the rows need."""
+        """Matrix instructions beyond those that all the rows would need."""
         products = 3 * sum(self.rows_by_expert) * self.layer.model.width * self.layer.model.hidden
         needed = products // _PRODUCTS_PER_INSTRUCTION[self.engine]
-        return counts.matrix_instructions - needed if counts.matrix_instructions else 0
+        return max(0, counts.matrix_instructions - needed)
 
 
 def _our_block(engine: str, layer: Layer, x: mx.array, logits: mx.array) -> tuple[mx.array, Counts]:
@@ -145,7 +145,10 @@ def compare(
         for experts, tokens in cases:
             layer = layer_of(experts)
             # Logits this far apart cannot tie, so every path picks the same experts.
-            ranks = np.random.default_rng(tokens).random((tokens, experts)).argsort()
+            rng = np.random.default_rng(tokens)
+            ranks = rng.random((tokens, experts)).argsort()
+            chosen = np.array(routing(layer.model, tokens, rng))
+            np.put_along_axis(ranks, chosen, experts + np.arange(_TOP_K), -1)
             x, logits = layer.inputs(tokens)[0], mx.array(ranks / 8).astype(layer.dtype)
             ids, weights = map(mx.array, mlx_moe.reference.route(logits, _TOP_K))
             exact = mx.array(layer.exact(x, ids, weights))

@@ -6,6 +6,7 @@
 // a weight row take a pack each, and the eight lanes of a row of x take half a pack each.
 #pragma once
 
+#include "metal/loops/vector.h"
 #include "metal/matmul/fragment.h"
 #include "metal/matmul/loader.h"
 #include "metal/matmul/tile.h"
@@ -35,8 +36,6 @@ struct RowFragment {
       from[m] += 8 * Count;
     }
   }
-
-  MOE_FUNC float2 at(int i) const thread { return float2{values[0].at(i), values[1].at(i)}; }
 };
 
 // Four SIMD groups side by side, each with all of the tile's rows and a quarter of its weight rows.
@@ -49,6 +48,8 @@ struct SimdgroupTile {
   static MOE_CONSTANT int kBK = 4 * kPack;
   // Matrix instructions that a step takes for each fragment of the sums.
   static MOE_CONSTANT int kDepth = kPack / 2;
+  // Codes are decoded in pairs, which serve two of those instructions.
+  static MOE_CONSTANT int kTurns = kDepth / 2;
   using Loader = WeightLoader<P, kAcross, kPack>;
   using Rows = RowFragment<typename P::X, kDepth>;
   static MOE_CONSTANT int kDistance = Loader::kDistance;
@@ -68,7 +69,7 @@ struct SimdgroupTile {
 
   // Sums over the whole steps, with the loop for the least height that covers the tile's rows.
   template <int Height>
-  MOE_FUNC void add_whole_steps(const thread Tile<P>& tile, threadgroup float2* shared) thread {
+  MOE_FUNC void add_whole_steps(const thread Tile<P>& tile, threadgroup float4* shared) thread {
     if constexpr (Height < kDown) {
       if (tile.rows > 8 * Height) return add_whole_steps<Height + 1>(tile, shared);
     }
@@ -79,7 +80,7 @@ struct SimdgroupTile {
   // group widens one, and all read them back in the fragments' own order.
   template <int Height, bool Checked>
   MOE_FUNC void add_steps(const thread Tile<P>& tile, int first_k, int end_k,
-                          threadgroup float2* shared) thread {
+                          threadgroup float4* shared) thread {
     Rows rows;
     rows.start(tile, 8 * min(simd, Height - 1), first_k, lane);
     shared += lane;
@@ -93,7 +94,8 @@ struct SimdgroupTile {
         if (Height == kSimds || simd < Height) {
           rows.load(has_x);
           MOE_UNROLL
-          for (int d = 0; d < kDepth; d++) shared[(simd * kDepth + d) * kSimdSize] = rows.at(d);
+          for (int j = 0; j < kTurns; j++)
+            shared[(simd * kTurns + j) * kSimdSize] = of_turn(rows, j);
         }
         threadgroup_barrier(mem_flags::mem_threadgroup);
       }
@@ -102,32 +104,41 @@ struct SimdgroupTile {
     }
   }
 
-  // Instruction d takes codes d and d + kDepth of each pack. They are decoded in pairs, which serve
-  // two instructions.
+  // Instruction d takes codes d and d + kDepth of each pack. These are a turn's two instructions.
+  static MOE_CONSTANT bool kPairsSpanHalves = kDistance == kDepth;
+  MOE_FUNC static constexpr int first_of(int turn) {
+    return kPairsSpanHalves ? 2 * turn : pair_start<kDistance>(turn);
+  }
+  MOE_FUNC static constexpr int second_of(int turn) {
+    return first_of(turn) + (kPairsSpanHalves ? 1 : kDistance);
+  }
+
+  MOE_FUNC static float4 of_turn(const thread Rows& rows, int turn) {
+    return float4{rows.values[0].at(first_of(turn)), rows.values[1].at(first_of(turn)),
+                  rows.values[0].at(second_of(turn)), rows.values[1].at(second_of(turn))};
+  }
+
   template <int Height>
-  MOE_FUNC void multiply(const thread Rows& own, const threadgroup float2* shared) thread {
-    constexpr bool kPairsSpanHalves = kDistance == kDepth;
+  MOE_FUNC void multiply(const thread Rows& own, const threadgroup float4* shared) thread {
     MOE_UNROLL
-    for (int j = 0; j < kDepth / 2; j++) {
-      const int first = kPairsSpanHalves ? 2 * j : pair_start<kDistance>(j);
-      const int second = kPairsSpanHalves ? first + 1 : first + kDistance;
+    for (int j = 0; j < kTurns; j++) {
       float2 left[2][kAcross];
       MOE_UNROLL
       for (int n = 0; n < kAcross; n++) {
-        const Pair a = weights.pair(n, first);
-        const Pair b = weights.pair(n, kPairsSpanHalves ? second : first + kDepth);
+        const Pair a = weights.pair(n, first_of(j));
+        const Pair b = weights.pair(n, kPairsSpanHalves ? second_of(j) : first_of(j) + kDepth);
         left[0][n] = float2{a.low, kPairsSpanHalves ? a.high : b.low};
         left[1][n] = float2{kPairsSpanHalves ? b.low : a.high, b.high};
       }
       MOE_UNROLL
-      for (int turn = 0; turn < 2; turn++) {
-        const int d = turn == 0 ? first : second;
+      for (int m = 0; m < Height; m++) {
+        const float4 right = Height == 1 ? of_turn(own, j) : shared[(m * kTurns + j) * kSimdSize];
         MOE_UNROLL
-        for (int m = 0; m < Height; m++) {
-          const float2 right = Height == 1 ? own.at(d) : shared[(m * kDepth + d) * kSimdSize];
-          MOE_UNROLL
-          for (int n = 0; n < kAcross; n++) multiply_add(sums[m][n], left[turn][n], right);
-        }
+        for (int n = 0; n < kAcross; n++)
+          multiply_add(sums[m][n], left[0][n], float2{right.x, right.y});
+        MOE_UNROLL
+        for (int n = 0; n < kAcross; n++)
+          multiply_add(sums[m][n], left[1][n], float2{right.z, right.w});
       }
     }
   }
@@ -175,8 +186,12 @@ struct SimdgroupLoop {
   template <typename P>
   MOE_FUNC static void run(const thread Tile<P>& tile, threadgroup uint4* staged, int simd,
                            int lane) {
+    // A matrix instruction would spend most of its time on padding.
+    if constexpr (VectorLoop<2, BN>::kThreads == kThreads) {
+      if (tile.rows <= 2) return VectorLoop<2, BN>::run(tile, staged, simd, lane);
+    }
     using Own = SimdgroupTile<P, BM, BN>;
-    threadgroup float2* shared = reinterpret_cast<threadgroup float2*>(staged);
+    threadgroup float4* shared = reinterpret_cast<threadgroup float4*>(staged);
     Own own;
     own.simd = simd;
     own.lane = lane;

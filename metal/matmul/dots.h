@@ -32,8 +32,8 @@ struct Dots {
       M == 1 && sizeof(X) == 2 && F::kHasScale && !Loader::kMixed;
 
   // Such scales are used last, and a compiler may load them last, so that a step waits for memory
-  // twice. So each step fetches the next one's. Odd widths have no registers for that.
-  static MOE_CONSTANT bool kFetchesScales = kScalesSums && F::kBits % 2 == 0;
+  // twice. So each step fetches the next one's. The widest packs leave no registers for that.
+  static MOE_CONSTANT bool kFetchesScales = kScalesSums && F::kBits * kPack <= 128;
 
   const device X* rows[M];
   float sums[M][kRowsPerLane];
@@ -48,7 +48,7 @@ struct Dots {
     constexpr int kStep = kLanesPerRow * kPack;
     const int stretch = ceil_div(ceil_div(own.length, kStep), splits) * kStep;
     const int first = split * stretch + lane % kLanesPerRow * kPack;
-    const int end = min(own.length, (split + 1) * stretch);
+    int left = min(own.length, (split + 1) * stretch) - first;
     Loader weights;
     weights.start(own, takes_gate(lane), column, 1, first);
     MOE_UNROLL
@@ -57,8 +57,8 @@ struct Dots {
       MOE_UNROLL
       for (int r = 0; r < kRowsPerLane; r++) sums[m][r] = 0.0f;
     }
-    if (kFetchesScales && first < end) weights.usual.load_scales();
-    for (int k = first; k < end; k += kStep) {
+    if (kFetchesScales && left > 0) weights.usual.load_scales();
+    for (int k = first; left > 0; k += kStep, left -= kStep) {
       if constexpr (kScalesSums) {
         add_codes(weights.usual);
       } else {
@@ -66,7 +66,7 @@ struct Dots {
         add_weights(weights);
       }
       weights.advance(k, kStep);
-      if (kFetchesScales && k + kStep < end) weights.usual.load_scales();
+      if (kFetchesScales && left > kStep) weights.usual.load_scales();
       MOE_UNROLL
       for (int m = 0; m < M; m++) rows[m] += kStep;
     }

@@ -66,12 +66,12 @@ def registers(compiler: Compiler, dtype: mx.Dtype) -> Iterator[Row]:
 def tiles(compiler: Compiler, dtype: mx.Dtype) -> Iterator[Row]:
     """Tiles: instructions per weight, matrix ones aside"""
     stock = compiler.stock_gemm(_MODEL, dtype)
-    for tokens in (32, 512):
-        for pair in zip(*(m.loops for m in compiler.ours(_MODEL, dtype, tokens)), strict=True):
-            loop = max(pair, key=lambda k: k.instructions)
-            theirs = stock.instructions * -(-loop.rows // stock.rows)
-            is_held = tokens == 512 and loop.rows <= 16
-            yield Row(loop.name, loop.instructions, theirs, theirs / 2 if is_held else None, loop)
+    for pair in zip(*(m.loops for m in compiler.ours(_MODEL, dtype, 512)), strict=True):
+        loop = max(pair, key=lambda k: k.instructions)
+        theirs = stock.instructions * -(-loop.rows // stock.rows)
+        yield Row(
+            loop.name, loop.instructions, theirs, theirs / 2 if loop.rows <= 16 else None, loop
+        )
 
 
 def layers(compiler: Compiler, dtype: mx.Dtype) -> Iterator[Row]:

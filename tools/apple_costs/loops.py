@@ -88,20 +88,17 @@ class Compiler:
     def _named(self, tile: _ext.Tile, model: Model, kernel: _ext.Kernel) -> list[KLoop]:
         loops = self._compiled(kernel.source, f"moe::{kernel.entry}", kernel.most_threads)
         pack = 16 if model.bits > 5 or model.group_size == 16 else 32
-        if tile.loop == "gemv":
-            shapes = [(1, 4 * pack)]
-        elif tile.loop == "vector":
-            shapes = [(1, 4 * pack), *((rows, 64) for rows in (2, 4) if rows <= tile.bm)]
-        elif tile.loop == "staged":
-            shapes = [(tile.bm, tile.bn * tile.bk // 128)]
-        else:
-            shapes = [(rows, tile.bn // 2) for rows in range(8, tile.bm + 1, 8)]
-        if tile.loop == "vector":
-            # The loop for one row has the longest packs, so it need not be the shortest.
-            loops = sorted(loops, key=lambda loop: loop.names()["ffma"])
+        dots = {"gemv": 1, "vector": tile.bm, "simdgroup": 2 * (tile.bn == 64)}.get(tile.loop, 0)
+        shapes = [("vector", m, 4 * pack if m == 1 else 64) for m in (1, 2, 4) if m <= dots]
+        if tile.loop == "staged":
+            shapes = [(tile.loop, tile.bm, tile.bn * tile.bk // 128)]
+        elif tile.loop == "simdgroup":
+            shapes += [(tile.loop, rows, tile.bn // 2) for rows in range(8, tile.bm + 1, 8)]
+        # The loop for one row has the longest packs, so it need not be the shortest.
+        loops = sorted(loops, key=lambda loop: (loop.matrix_instructions, loop.names()["ffma"]))
         return [
-            KLoop(f"{tile.loop} {rows}", rows, weights, loop)
-            for (rows, weights), loop in zip(shapes, loops, strict=True)
+            KLoop(f"{name} {rows}", rows, weights, loop)
+            for (name, rows, weights), loop in zip(shapes, loops, strict=True)
         ]
 
     def _stock(self, header: str, entry: str) -> list[Loop]:
