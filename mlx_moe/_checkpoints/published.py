@@ -48,7 +48,9 @@ def fill(
         is_ordinary = _is_ordinary(placement.runs[0].matrix.weights, dtype)
         return _is_product(module) or (is_ordinary and hasattr(module, "to_quantized"))
 
-    is_saved = all(tensor.is_converted for tensor in tensors.values())
+    # A converter may have left the publisher's config on a checkpoint that it dequantized.
+    is_converted = all(tensor.is_converted for tensor in tensors.values())
+    is_saved = is_converted and bool(contents.matrices or not tensors)
     found = sanitized(dict if is_saved else sanitize, contents.matrices, plain, can_hold, dtype)
     for name in filter(modules.__contains__, found.widened):
         has_shape = found.arrays[name].shape == modules[name]["weight"].shape

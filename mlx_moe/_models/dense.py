@@ -1,6 +1,7 @@
 """Dense products on the CPU, where stock's are slow but for float32, and would hide the gain."""
 
 import functools
+from typing import Any
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -45,14 +46,17 @@ def _is_16_bit(module: Module) -> bool:
 @functools.cache
 def _divert(kind: type) -> None:
     """Quantizers skip a layer that is not exactly an `nn.Linear`, so these keep their class."""
-    stock = getattr(kind, _METHODS[kind])
+    method = _METHODS.get(kind, "__call__")
+    stock = getattr(kind, method)
 
     @functools.wraps(stock)
-    def call(self: Module, x: mx.array) -> mx.array:
-        is_ours = "_on_kernels" in vars(self) and _is_16_bit(self) and is_on_cpu()
-        return product(self, x) if is_ours else stock(self, x)
+    def call(self: Module, x: mx.array, *arguments: Any, **options: Any) -> mx.array:
+        if "_on_kernels" in vars(self) and _is_16_bit(self) and is_on_cpu():
+            return product(self, x, arguments[0] if arguments else options.get("indices"))
+        y: mx.array = stock(self, x, *arguments, **options)
+        return y
 
-    setattr(kind, _METHODS[kind], call)
+    setattr(kind, method, call)
 
 
 def layers_of(model: Module) -> dict[str, Module]:
@@ -73,9 +77,10 @@ def is_quantized(module: Module) -> bool:
 
 
 def patch(module: Module) -> None:
+    """Also takes a projection, since quantizers call those from wrappers of their own."""
     if is_quantized(module):
         swap(module, _MIXINS[stock_class(module)])
-    else:
+    elif _is_16_bit(module):
         _divert(stock_class(module))
         module._on_kernels = True
 

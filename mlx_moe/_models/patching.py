@@ -65,7 +65,8 @@ def patch(
     for layer in served:
         for leaf in layer.leaves if layer.formula.obstacle else ():
             swap(leaf, PatchedProjection)
-    for module in others.values():
+    leaves = [leaf for layer in whole for leaf in layer.leaves if others]
+    for module in (*others.values(), *leaves):
         if dense or dense_layers.is_quantized(module):
             dense_layers.patch(module)
     return status(model)

@@ -13,7 +13,8 @@ import mlx.core as mx
 from mlx_moe._checkpoints.hook import installed
 from mlx_moe._checkpoints.locating import located, mlx_lm_module
 from mlx_moe._checkpoints.parallel import load_expert_parallel
-from mlx_moe._models.patching import status
+from mlx_moe._models.encoded import dequantize_encoded
+from mlx_moe._models.patching import patch, status
 from mlx_moe._models.share import wait_for_ranks
 from mlx_moe.cli.parallel_lora import in_step
 from mlx_moe.cli.serving import ending_on_failure
@@ -23,6 +24,8 @@ Loader = Callable[..., tuple[Any, ...]]
 _SPLITTING = ("generate", "chat", "serve", "lora", "benchmark", "perplexity")
 # Under mlx.launch their ranks each load the whole model, and then average their results.
 _AVERAGING = ("lora", "dwq")
+# They would pass over a layer that is not a plain one of MLX's.
+_CALIBRATING = ("awq", "gptq", "dynamic_quant")
 
 
 def _parser(command: str) -> argparse.ArgumentParser:
@@ -67,13 +70,19 @@ def _splitting(group: mx.distributed.Group, load_whole: Loader) -> Loader:
     return load
 
 
-def _then_waiting(load: Loader) -> Loader:
-    def load_and_wait(*arguments: Any, **options: Any) -> tuple[Any, ...]:
+def _after_loading(module: Any, step: Callable[[Any], object]) -> Any:
+    load: Loader = module.load
+
+    def load_and_step(*arguments: Any, **options: Any) -> tuple[Any, ...]:
         loaded = load(*arguments, **options)
-        wait_for_ranks()
+        step(loaded[0])
         return loaded
 
-    return load_and_wait
+    return mock.patch.object(module, "load", load_and_step)
+
+
+def _for_calibration(model: Any) -> None:
+    patch(dequantize_encoded(model), tune=False, dense=True)
 
 
 def _split_experts(stack: contextlib.ExitStack, command: str, module: Any) -> None:
@@ -101,7 +110,9 @@ def main(command: str, module_name: str, argv: list[str]) -> int:
         if own.expert_parallel:
             _split_experts(stack, command, module)
         elif command in _AVERAGING:
-            stack.enter_context(mock.patch.object(module, "load", _then_waiting(module.load)))
+            stack.enter_context(_after_loading(module, lambda _: wait_for_ranks()))
+        elif command in _CALIBRATING:
+            stack.enter_context(_after_loading(module, _for_calibration))
         if command == "serve":
             stack.enter_context(ending_on_failure(module))
         stack.enter_context(mock.patch.object(sys, "argv", [parser.prog, *theirs]))

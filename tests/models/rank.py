@@ -89,6 +89,18 @@ def expert_parallel(checkpoints, folder):
     return {path.name: compare_with_whole(path, folder) for path in sorted(checkpoints.iterdir())}
 
 
+def published(checkpoints, folder):
+    errors = []
+    for path in sorted(checkpoints.glob("*/packed")):
+        models = [load(path)[0] for load in (mlx_moe.load_expert_parallel, mlx_moe.load)]
+        errors.append(error(*(model(BATCH) for model in models)))
+        for model in models:
+            mx.random.seed(0)
+            tiny.add_lora(model)
+        errors.append(tiny.gradient_error(*(tiny.gradients(model, BATCH) for model in models)))
+    return errors
+
+
 def adapters(checkpoint, folder):
     def logits(load, kind):
         return load(checkpoint, adapter_path=folder / kind)[0](BATCH)

@@ -164,3 +164,29 @@ def test_ranks_wait_for_each_other_after_tuning(shardable, capsys, monkeypatch):
     )
     monkeypatch.setattr("mlx_lm.chat.main", lambda: mlx_lm.chat.sharded_load(str(shardable)))
     assert run(capsys, "chat")[0] == 0 and events[-2:] == ["tune", mx.cpu]
+
+
+@pytest.mark.long
+@pytest.mark.parametrize("command", ["dwq", "gptq", "awq", "dynamic_quant"])
+def test_quantizers(command, tmp_path, capsys, monkeypatch):
+    """From bfloat16, which stock cannot run on a CPU."""
+    source, batch = tmp_path / "source", tiny.tokens(8, 16)
+    tiny.save(source, "deepseek_v2", quantized=False, dtype=mx.bfloat16, q_lora_rank=None)
+    rows = [(row, 0) for row in batch.tolist()]
+    # mlx-lm would download a data set.
+    data = (rows, rows) if command == "dwq" else batch
+    monkeypatch.setattr(f"mlx_lm.quant.{command}.load_data", lambda *_, **__: data)
+    options = ["--bits", 8, "--group-size", 32]
+    groups = ["--low-group-size", 32, "--high-group-size", 32]
+    options = {
+        "dynamic_quant": ["--low-bits", 6, "--high-bits", 8, "--target-bpw", 8, *groups],
+        "gptq": [*options, "--fallback-bits", 8, "--fallback-group-size", 32],
+        "awq": [*options, "--embed-bits", 8, "--n-grid", 2],
+    }.get(command, options)
+    monkeypatch.chdir(tmp_path)
+    status, _, err = run(capsys, command, "--model", source, "--mlx-path", "result", *options)
+    assert status == 0 and LINE in err, err
+    model, whole = mlx_moe.load(tmp_path / "result")[0], mlx_moe.load(source)[0]
+    assert "scales" in model.layers[1].mlp.switch_mlp.up_proj
+    assert model.layers[1].self_attn.o_proj.bits >= 6
+    assert mx.median(tiny.row_errors(model(batch), whole(batch))).item() < 0.1

@@ -8,7 +8,7 @@ import pytest
 
 import mlx_moe
 from mlx_moe._checkpoints.parallel import share_of
-from models import tiny
+from models import layouts, tiny
 from models.processes import COMMAND, on_ranks, output_of, rank_results, served_answer
 
 
@@ -66,6 +66,15 @@ def test_an_adapter_is_split_with_its_experts(checkpoint, tmp_path):
         tiny.save_adapter(mlx_lm.load(checkpoint)[0], tmp_path / kind, kind)
     for errors in rank_results(2, "adapters", checkpoint, tmp_path):
         assert len(errors) == 2 and max(errors) < 1e-4
+
+
+@pytest.mark.long
+def test_a_publishers_checkpoint_is_split(tmp_path):
+    source = layouts.plain(tmp_path / "plain", "qwen3_moe", num_experts=5)
+    for layout in ("fp8", "modelopt", "awq"):
+        layouts.quantized(source, tmp_path / layout, layout)
+    for errors in rank_results(2, "published", tmp_path, tmp_path):
+        assert len(errors) == 6 and max(errors) < 1e-3
 
 
 def test_mlx_lms_sharding_before_and_after_patch(tmp_path):

@@ -8,8 +8,8 @@ import pytest
 ROOT = Path(__file__).parents[2]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/models.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/models.md", "docs/checkpoints.md"])
 def test_patching_example(page, checkpoint, capsys):
     example = re.search(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)[1]
-    exec(example.replace('"path/to/quantized-moe"', repr(str(checkpoint))), {})
+    exec(re.sub(r'(?<=load\()".*?"', repr(str(checkpoint)), example), {})
     assert "2 of 2 expert layers" in capsys.readouterr().out

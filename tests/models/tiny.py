@@ -304,10 +304,10 @@ def gradient_error(got, expected):
     return max(row_errors(got[n].flatten(), expected[n].flatten()).item() for n in expected)
 
 
-def save(folder, name="qwen3_moe", quantized=True, **changes):
+def save(folder, name="qwen3_moe", quantized=True, dtype=mx.float32, **changes):
     """A checkpoint that `mlx_lm.load` reads, in which each printable character is a token."""
     mx.random.seed(0)
-    model = build(name, quantized=quantized, **changes)
+    model = build(name, dtype, quantized, **changes)
     save_model(folder, model)
     config = config_of(name, **changes)
     if quantized:
