@@ -20,7 +20,7 @@ from mlx_moe._models.styles import (
     softmax_first,
     top_logits,
 )
-from mlx_moe._models.swap import Module, Swapped, class_name, restore, stock_class, swap
+from mlx_moe._models.swap import Module, Swapped, class_name, restore, swap
 
 _GATE = child("gate")
 _DEEPSEEK_V3 = biased(own_weight)
@@ -189,38 +189,41 @@ def _adapter_name(name: str) -> str:
 
 @dataclass(frozen=True)
 class Fit:
-    """What the check found out about a block."""
+    """What the check found out about a block. The names are keys of the tables above."""
 
+    block: str
+    router: str
     sum_type: str
     # The stock code that it was made against.
-    code: tuple[Any, ...]
+    block_code: Any
+    router_code: Any
 
 
-def _code(*modules: Module) -> tuple[Any, ...]:
-    return tuple(stock_class(module).__call__ for module in modules)
+def _code(module: Module) -> Any:
+    return getattr(kind := type(module), "stock_class", kind).__call__
 
 
 class FusedRouter(Swapped):
     def __call__(self: Module, x: mx.array, *arguments: Any, **options: Any) -> Any:
-        if arguments or options or self._fit.code[1:] != _code(self):
+        if arguments or options or self._fit.router_code is not _code(self):
             return self.stock_class.__call__(self, x, *arguments, **options)
-        style = STYLES[adapter_name(self)]
+        style = STYLES[self._fit.router]
         return style.choose(self, style.logits(self, x))
 
 
 class FusedBlock(Swapped):
     def __call__(self: Module, x: mx.array, *arguments: Any, **options: Any) -> Any:
-        block, fit = BLOCKS[adapter_name(self)], self._fit
-        router = self[block.router] if block.router else self
-        if arguments or options or fit.code != _code(self, router):
-            return self.stock_class.__call__(self, x, *arguments, **options)
-        experts = self[block.experts]
+        fit, stock = self._fit, self.stock_class.__call__
+        block, style = BLOCKS[fit.block], STYLES[fit.router]
+        router, experts = self[block.router] if block.router else self, self[block.experts]
+        is_changed = fit.block_code is not stock or fit.router_code is not _code(router)
+        if arguments or options or is_changed:
+            return stock(self, x, *arguments, **options)
         if is_a_draft(experts, x):
             return mx.concatenate([self(step) for step in mx.split(x, x.shape[1], axis=1)], axis=1)
         group = vars(self).get("sharding_group")
         if group is not None:
             x = sum_gradients(group)(x)
-        style = STYLES[adapter_name(router)]
         logits = style.logits(router, x)
         ids, weights = style.choose(router, logits)
 
@@ -236,9 +239,9 @@ class FusedBlock(Swapped):
 
 class FusedSum(Swapped):
     def __call__(self: Module, x: mx.array, ids: mx.array, weights: mx.array) -> Any:
-        if self._fit.code[:1] != _code(self):
+        if self._fit.block_code is not _code(self):
             return self.stock_class.__call__(self, x, ids, weights)
-        pair = PAIRS[adapter_name(self)]
+        pair = PAIRS[self._fit.block]
         return mix(self[pair.experts], x, ids, weights, pair.dtype)
 
 
@@ -262,10 +265,14 @@ class Site:
             return [(self.block, FusedSum), (self.router, FusedRouter)]
         return [(self.block, FusedBlock)]
 
+    def _fit(self, sum_type: str) -> Fit:
+        names = adapter_name(self.block), adapter_name(self.router)
+        return Fit(*names, sum_type, _code(self.block), _code(self.router))
+
     def fuse(self, sum_type: str) -> None:
         for module, mixin in self.swaps():
             swap(module, mixin)
-            module._fit = Fit(sum_type, _code(self.block, self.router))
+            module._fit = self._fit(sum_type)
 
     def restore(self) -> None:
         for module, _ in self.swaps():
@@ -274,8 +281,8 @@ class Site:
 
     @property
     def is_fused(self) -> bool:
-        code = _code(self.block, self.router)
-        return all("_fit" in vars(m) and m._fit.code == code for m, _ in self.swaps())
+        fits = [vars(module).get("_fit") for module, _ in self.swaps()]
+        return all(fit and fit == self._fit(fit.sum_type) for fit in fits)
 
     def __call__(self, x: mx.array) -> mx.array:
         routing = self.router(x) if isinstance(self.layout, Pair) else ()

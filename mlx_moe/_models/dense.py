@@ -7,7 +7,7 @@ import mlx.core as mx
 import mlx.nn as nn
 
 from mlx_moe import _engines
-from mlx_moe._models.projections import is_plain, product
+from mlx_moe._models.projections import dense_product, is_plain, product
 from mlx_moe._models.swap import Module, Swapped, stock_class, swap
 
 
@@ -17,18 +17,14 @@ def is_on_cpu() -> bool:
 
 class PatchedLinear(Swapped):
     def __call__(self: Module, x: mx.array) -> mx.array:
-        if is_on_cpu() and is_plain(self):
-            return product(self, x)
-        y: mx.array = self.stock_class.__call__(self, x)
-        return y
+        y = dense_product(self, x, "__call__") if is_on_cpu() else None
+        return self.stock_class.__call__(self, x) if y is None else y
 
 
 class PatchedEmbedding(Swapped):
     def as_linear(self: Module, x: mx.array) -> mx.array:
-        if is_on_cpu() and is_plain(self, "as_linear"):
-            return product(self, x)
-        y: mx.array = self.stock_class.as_linear(self, x)
-        return y
+        y = dense_product(self, x, "as_linear") if is_on_cpu() else None
+        return self.stock_class.as_linear(self, x) if y is None else y
 
 
 _MIXINS = {nn.QuantizedLinear: PatchedLinear, nn.QuantizedEmbedding: PatchedEmbedding}

@@ -85,39 +85,28 @@ def mix(
     dtype: mx.Dtype | None = None,
 ) -> mx.array:
     """The experts' outputs, summed if there are weights. By default in the outputs' own type."""
-    if not isinstance(layer, Experts):
+    if not issubclass(type(layer), Experts):
         return _summed(layer(x, ids), weights, dtype)
-    formula = formula_of(layer)
+    formula, tokens = formula_of(layer), x.shape[:-1]
     if formula.obstacle:
         return _summed(_stock(layer, x, ids), weights, dtype)
-    if x.shape[:-1] != ids.shape[:-1]:
-        tokens = mx.broadcast_shapes(x.shape[:-1], ids.shape[:-1])
+    if tokens != ids.shape[:-1]:
+        tokens = mx.broadcast_shapes(tokens, ids.shape[:-1])
         x, ids = (mx.broadcast_to(a, (*tokens, a.shape[-1])) for a in (x, ids))
-    return _mixed(layer, formula, x, ids, weights, dtype)
-
-
-def _mixed(
-    layer: Module,
-    formula: Formula,
-    x: mx.array,
-    ids: mx.array,
-    weights: mx.array | None,
-    dtype: mx.Dtype | None,
-) -> mx.array:
-    if not is_a_draft(layer, x):
-        run = _local if layer._share is None else _over_ranks
-        return run(layer, formula, [layer[name] for name in formula.names], x, ids, weights, dtype)
-    steps = []
-    for at in (slice(step, step + 1) for step in range(x.shape[1])):
-        own = None if weights is None else mx.broadcast_to(weights, ids.shape)[:, at]
-        steps.append(_mixed(layer, formula, x[:, at], ids[:, at], own, dtype))
-    return mx.concatenate(steps, axis=1)
+    if is_a_draft(layer, x):
+        steps = []
+        for at in (slice(step, step + 1) for step in range(tokens[1])):
+            own = None if weights is None else mx.broadcast_to(weights, ids.shape)[:, at]
+            steps.append(mix(layer, x[:, at], ids[:, at], own, dtype))
+        return mx.concatenate(steps, axis=1)
+    run = _local if layer._share is None else _over_ranks
+    return run(layer, formula, list(map(layer.get, formula.names)), x, ids, weights, dtype)
 
 
 def is_a_draft(layer: Module, x: mx.array) -> bool:
     """Whether to take `x` a position at a time, as the layer's own code would."""
-    is_short = x.ndim == 3 and 1 < x.shape[1] <= _LONGEST_DRAFT
-    return is_short and getattr(layer, "tokenwise_decode", False) and not layer.training
+    is_exact = hasattr(type(layer), "tokenwise_decode") and layer.tokenwise_decode
+    return is_exact and x.ndim == 3 and 1 < x.shape[1] <= _LONGEST_DRAFT and not layer.training
 
 
 def _over_ranks(
@@ -155,14 +144,19 @@ def _local(
     weights: mx.array | None,
     dtype: mx.Dtype | None,
 ) -> mx.array:
-    if formula.activation is None or not all(map(projections.is_plain, leaves)):
+    floats = [x]
+    parts = [projections.gather(leaf, floats) for leaf in leaves]
+    if formula.activation is None or None in parts:
         rows, is_kept = unfused.outputs(layer, formula, leaves, x, ids)
         return _summed(rows, weights if weights is None else mx.where(is_kept, weights, 0), dtype)
+    if mx.result_type(*floats) != x.dtype:
+        x, dtype = _promoted(leaves, x, dtype)
     winners: Winners | None = layer._winners
     if winners is None:
-        return fused(layer, formula, leaves, x, ids, weights, dtype)
-    call = partial(fused, layer, formula, leaves, x, ids, weights, dtype)
-    return winners.run(call, leaves, x, ids)
+        return _fused(layer, formula, parts, x, ids, weights, dtype)
+    return winners.run(
+        partial(_fused, layer, formula, parts, x, ids, weights, dtype), leaves, x, ids
+    )
 
 
 def fused(
@@ -172,31 +166,39 @@ def fused(
     x: mx.array,
     ids: mx.array,
     weights: mx.array | None,
-    dtype: mx.Dtype | None = None,
+) -> mx.array:
+    """With no tuning and no collectives."""
+    x, dtype = _promoted(leaves, x, None)
+    return _fused(layer, formula, list(map(projections.weights, leaves)), x, ids, weights, dtype)
+
+
+def _promoted(
+    leaves: list[Module], x: mx.array, dtype: mx.Dtype | None
+) -> tuple[mx.array, mx.Dtype]:
+    """The input in the type of stock's hidden values, and the type of stock's result."""
+    for leaf in leaves[:-1]:
+        x = x.astype(projections.result_type(leaf, x.dtype))
+    return x, dtype or projections.result_type(leaves[-1], x.dtype)
+
+
+def _fused(
+    layer: Module,
+    formula: Formula,
+    parts: list[Any],
+    x: mx.array,
+    ids: mx.array,
+    weights: mx.array | None,
+    dtype: mx.Dtype | None,
 ) -> mx.array:
     assert formula.activation is not None
-    hidden_type = given_type = x.dtype
-    for leaf in leaves[:-1]:
-        hidden_type = projections.result_type(leaf, hidden_type)
-    if hidden_type != given_type:
-        x = x.astype(hidden_type)
-    if formula.is_joined:
-        gate, up = projections.halves(leaves[0])
+    if len(parts) == 3:
+        gate, up, down = parts
     else:
-        gate = projections.weights(leaves[0]) if len(leaves) == 3 else None  # type: ignore[assignment]
-        up = projections.weights(leaves[-2])
+        gate, up = projections.halves(parts[0]) if formula.is_joined else (None, parts[0])
+        down = parts[1]
     share = getattr(layer, "_share", None)
-    return run_layer(
-        x,
-        ids,
-        weights,
-        gate,
-        up,
-        projections.weights(leaves[-1]),
-        formula.activation,
-        share and share.expert_map,
-        dtype or projections.result_type(leaves[-1], hidden_type),
-    )
+    expert_map = share and share.expert_map
+    return run_layer(x, ids, weights, gate, up, down, formula.activation, expert_map, dtype)
 
 
 def _summed(rows: mx.array, weights: mx.array | None, dtype: mx.Dtype | None) -> mx.array:

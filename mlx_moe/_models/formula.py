@@ -64,25 +64,21 @@ class _Remembered:
         return type(None), ()
 
 
-def _activation_of(layer: Module) -> Any:
-    own = layer.get("activation")
-    return vars(layer).get("activation") if own is None else own
-
-
 def _marks(layer: Module) -> tuple[Any, ...]:
-    activation = _activation_of(layer)
+    own, kind = layer.__dict__, type(layer)
+    activation = layer["activation"] if "activation" in layer else own.get("activation")
     return (
-        stock_class(layer).__call__,
+        getattr(kind, "stock_class", kind).__call__,
         type(activation).__call__,
         tuple(layer),
-        vars(layer),
+        own,
         getattr(activation, "__dict__", None),
     )
 
 
 def formula_of(layer: Module) -> Formula:
     """Follows a patched layer whose code, children or settings change."""
-    known: _Remembered | None = vars(layer).get("_formula")
+    known: _Remembered | None = layer.__dict__.get("_formula")
     if known is None or known.marks != _marks(layer):
         known = layer._formula = _Remembered(recognised(layer))
         known.marks = tuple(dict(m) if isinstance(m, dict) else m for m in _marks(layer))
@@ -93,7 +89,7 @@ _found: dict[Hashable, Formula] = {}
 
 
 def recognised(layer: Module) -> Formula:
-    activation = _activation_of(layer)
+    activation = layer.get("activation", vars(layer).get("activation"))
     settings = [
         {name: v for name, v in getattr(owner, "__dict__", {}).items() if name not in _NOT_SETTINGS}
         for owner in (layer, activation)

@@ -8,7 +8,7 @@ import functools
 import inspect
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
+from typing import Any, cast
 
 import mlx.core as mx
 import mlx.nn as nn
@@ -90,25 +90,42 @@ def format_name(leaf: Module) -> str:
     return f"{own.mode}{own.weight.shape[-1] * 32 // width}/{width // own.scales.shape[-1]}"
 
 
-def result_type(leaf: Module, dtype: mx.Dtype) -> mx.Dtype:
-    """What MLX's own product and bias make of an input of this type."""
-    if isinstance(leaf, Encoded):
-        return dtype
-    get = leaf.get
-    arrays = (get("scales"), get("biases")) if "biases" in leaf else ()
-    for array in (*(arrays if "scales" in leaf else (leaf["weight"],)), get("bias")):
-        if array is not None and array.dtype != dtype:
-            dtype = mx.result_type(array, dtype)
-    return dtype
-
-
 def weights(leaf: Module) -> ExpertWeights:
     return leaf.weights() if isinstance(leaf, Encoded) else weights_of(leaf)
 
 
-def halves(leaf: Module) -> tuple[ExpertWeights, ExpertWeights]:
-    """The gate and the up projection of a leaf that joins them, as views."""
-    whole = weights(leaf)
+def gather(leaf: Module, floats: list[mx.array], method: str = "__call__") -> ExpertWeights | None:
+    """A plain leaf's weights. Adds to `floats` those that MLX promotes the input's type with.
+
+    Every token takes this path, so it is one function.
+    """
+    code = getattr(getattr(kind := type(leaf), "stock_class", kind), method)
+    if not (_verdicts.get(code) and _PARAMETERS.issuperset(leaf)):
+        if isinstance(leaf, Encoded):
+            return leaf.weights()
+        if not is_plain(leaf, method):
+            return None
+    own = weights_of(leaf)
+    if own.biases is not None:
+        floats += own.scales, own.biases
+    elif own.scales is None:
+        floats.append(own.weight)
+    if own.bias is not None:
+        floats.append(own.bias)
+    return own
+
+
+def result_type(leaf: Module, dtype: mx.Dtype) -> mx.Dtype:
+    """What MLX's own product and bias make of an input of this type."""
+    if isinstance(leaf, Encoded):
+        return dtype
+    names = ("scales", "biases", "bias") if "biases" in leaf else ("weight", "bias")
+    arrays = [leaf[name] for name in names if name in leaf]
+    return mx.result_type(dtype, *(array for array in arrays if array.dtype != mx.uint32))
+
+
+def halves(whole: ExpertWeights) -> tuple[ExpertWeights, ExpertWeights]:
+    """The gate and the up projection of weights that join them, as views."""
     height = whole.weight.shape[1]
     if whole.block is not None and height // 2 % whole.block[0]:
         scales = whole.scales[:, mx.arange(height) // whole.block[0]]
@@ -129,13 +146,23 @@ def _has_two_global_scales(own: ExpertWeights) -> bool:
 
 def product(leaf: Module, x: mx.array, ids: Any = None) -> mx.array:
     """What the leaf's own code gives, but zeros for an id out of range. Dense without `ids`."""
-    own, dtype = weights(leaf), result_type(leaf, x.dtype)
+    own = weights(leaf)
+    dtype = x.dtype if isinstance(leaf, Encoded) else result_type(leaf, x.dtype)
     if x.dtype != dtype:
         x = x.astype(dtype)
     if _has_two_global_scales(own):
-        return mx.concatenate([matmul(x, half, ids, True, None) for half in halves(leaf)], axis=-1)
+        return mx.concatenate([matmul(x, half, ids, True, None) for half in halves(own)], axis=-1)
     y = matmul(x, own, ids, True, None)
     return y if y.dtype == dtype else y.astype(dtype)
+
+
+def dense_product(leaf: Module, x: mx.array, method: str) -> mx.array | None:
+    """`product` for one of MLX's dense layers, or None if that is not plain."""
+    floats = [x]
+    if (own := gather(leaf, floats, method)) is None:
+        return None
+    dtype, ids = mx.result_type(*floats), cast(Any, None)
+    return matmul(x if x.dtype == dtype else x.astype(dtype), own, ids, True, None)
 
 
 _verdicts: dict[Callable[..., Any], bool] = {}

@@ -266,7 +266,9 @@ def test_the_other_commands_read_a_publishers_layout(plain, tmp_path, capsys):
 @pytest.mark.long
 def test_gptq_calibrates_fp8_experts(plain, tmp_path, monkeypatch):
     packed, exact = layouts.quantized(plain(), tmp_path, "fp8")
-    monkeypatch.setattr("mlx_lm.quant.gptq.load_data", lambda *_: mx.arange(192).reshape(8, 24) % 96)
+    monkeypatch.setattr(
+        "mlx_lm.quant.gptq.load_data", lambda *_: mx.arange(192).reshape(8, 24) % 96
+    )
     for folder in (packed, exact):
         options = ["--group-size", "32", "--fallback-group-size", "32", "--bits", "8"]
         assert main(["gptq", "--model", str(folder), "--mlx-path", f"{folder}/q", *options]) == 0
