@@ -29,7 +29,7 @@ add_compile_options($<$<CXX_COMPILER_ID:GNU>:-Wno-stringop-overflow>)
 add_subdirectory(csrc/cpu)
 
 file(GLOB sources CONFIGURE_DEPENDS
-  csrc/bindings/*.cpp csrc/plan/*.cpp csrc/ops/*.cpp csrc/primitives/*.cpp)
+  csrc/bindings/*.cpp csrc/cache/*.cpp csrc/plan/*.cpp csrc/ops/*.cpp csrc/primitives/*.cpp)
 nanobind_add_module(_ext NB_STATIC NOMINSIZE NB_DOMAIN mlx
   ${sources} csrc/launch/kernel.cpp csrc/launch/hook.cpp)
 target_include_directories(_ext PRIVATE . ${MLX_INCLUDE_DIRS})

@@ -61,6 +61,7 @@ void def_op(nb::module_& module, const std::string& name, Arrays (*op)(Builder&,
   });
 }
 
+void bind_cache(nb::module_& module);
 void bind_engines(nb::module_& module);
 void bind_fp8(nb::module_& module);
 void bind_graph(nb::module_& module);

@@ -4,6 +4,7 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
 #include "csrc/cpu/parallel.h"
 #include "csrc/cpu/task.h"
@@ -30,28 +31,32 @@ struct Grouping {
   std::vector<Batch> batches;
 };
 
-// A comparison sort costs nothing per expert, and little beside the matmul itself.
+// A comparison sort costs nothing per expert, and little beside the matmul itself. It goes by the
+// id before any expert map, so that the order of a token's sum does not depend on where experts
+// lie.
 Grouping group_by_expert(const Matmul& matmul, int first_slot, int end_slot) {
   Grouping grouping;
   std::vector<std::pair<int, int>> order;
   order.reserve(end_slot - first_slot);
+  Slots unmapped = matmul.slots;
+  if (unmapped.p.map_size >= 0) unmapped.p.experts = std::exchange(unmapped.p.map_size, -1);
   for (int slot = first_slot; slot < end_slot; ++slot) {
     const int expert = matmul.slots.expert(slot);
     if (expert < 0) {
       grouping.dropped.push_back(slot);
     } else {
-      order.emplace_back(expert, slot);
+      order.emplace_back(matmul.slots.p.map_size < 0 ? expert : unmapped.expert(slot), slot);
     }
   }
   if (!std::is_sorted(order.begin(), order.end())) std::sort(order.begin(), order.end());
   grouping.kept.reserve(order.size());
-  for (const auto& [expert, slot] : order) grouping.kept.push_back(slot);
+  for (const auto& [id, slot] : order) grouping.kept.push_back(slot);
 
   const int max_rows = std::clamp(kMaxBatchElements / std::max(matmul.params.K, 1),
                                   kFewestBatchRows, kMostBatchRows);
   for (size_t at = 0, end = 0; at < order.size();) {
-    const int expert = order[at].first;
-    while (end < order.size() && order[end].first == expert) ++end;
+    const int expert = matmul.slots.expert(order[at].second);
+    while (end < order.size() && order[end].first == order[at].first) ++end;
     const int rows = int(divide_up(end - at, divide_up(end - at, max_rows)));
     grouping.batches.push_back({expert, rows, &grouping.kept[at]});
     at += rows;
@@ -103,8 +108,7 @@ void run_summed(Kernel* kernel, Task whole) {
   const int top_k = matmul.params.slots_per_output;
   const int outputs = matmul.slots.p.count / top_k;
   for (; whole.first_output < outputs; whole.first_output += whole.outputs) {
-    const int left = outputs - whole.first_output;
-    whole.outputs = int(divide_up(left, divide_up(left, kMaxSummedOutputs)));
+    whole.outputs = summed_span(outputs - whole.first_output);
     const Grouping grouping = group_by_expert(matmul, whole.first_output * top_k,
                                               (whole.first_output + whole.outputs) * top_k);
     whole.batches = grouping.batches.data();
@@ -115,6 +119,10 @@ void run_summed(Kernel* kernel, Task whole) {
 }
 
 }  // namespace
+
+int summed_span(int outputs_left) {
+  return int(divide_up(outputs_left, divide_up(outputs_left, kMaxSummedOutputs)));
+}
 
 void run(const Matmul& matmul, int instruction_set) {
   Kernel* kernel = kernel_for(instruction_set);

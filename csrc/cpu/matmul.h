@@ -41,6 +41,10 @@ struct Matmul {
 // The instruction sets that this machine can run, fastest first.
 const std::vector<std::string>& instruction_sets();
 
+// Where slots are summed, the outputs go in spans, each with its own batches. This is the length of
+// the next, with so many outputs left.
+int summed_span(int outputs_left);
+
 // `instruction_set` is a position in instruction_sets().
 void run(const Matmul& matmul, int instruction_set);
 

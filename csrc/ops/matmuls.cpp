@@ -1,8 +1,9 @@
+#include "csrc/cache/fetch.h"
 #include "csrc/ops/checks.h"
+#include "csrc/ops/mlp.h"
 #include "csrc/ops/ops.h"
 #include "csrc/primitives/dense.h"
 #include "csrc/primitives/fixed_shapes.h"
-#include "csrc/primitives/unpermute.h"
 #include "mlx/ops.h"
 
 namespace moe {
@@ -52,6 +53,13 @@ mx::array rounded_to_fp8(Builder& builder, const mx::array& rows) {
                            builder.stream);
 }
 
+// The stock engine only validates, for which the stand-ins will do.
+std::optional<cache::Cached> cached_if_on_disk(const char* op, const Weights& weights,
+                                               const Builder& builder) {
+  if (builder.engine.kind == EngineKind::stock || !cache::is_on_disk(weights.weight)) return {};
+  return std::make_optional<cache::Cached>(op, builder.stream);
+}
+
 }  // namespace
 
 const Architecture& architecture_for(EngineKind engine) {
@@ -93,7 +101,9 @@ Arrays gather_qmm(Builder& builder, const mx::array& x, const Weights& weights,
                   const MaybeArray& lhs_indices, const MaybeArray& rhs_indices, bool transpose) {
   constexpr const char* op = "gather_qmm";
   const mx::Stream s = builder.stream;
-  Matrix matrix = checked_matrix({op, "", "w"}, weights, std::nullopt, builder);
+  std::optional<cache::Cached> cached = cached_if_on_disk(op, weights, builder);
+  Matrix matrix = checked_matrix({op, "", "w"}, cached ? cached->weights(weights) : weights,
+                                 std::nullopt, builder);
   // As in MLX, a lone vector is allowed only where there are no indices.
   check_axes(op, x, lhs_indices || rhs_indices || weights.weight.ndim() > 2 ? 2 : 1, "x");
   const mx::array& like = matrix.scales ? *matrix.scales : matrix.codes;
@@ -155,15 +165,19 @@ Arrays gather_qmm(Builder& builder, const mx::array& x, const Weights& weights,
       .ids = is_one_matrix ? std::nullopt : broadcast_ids(rhs_indices, w_batch, shape, builder),
       .source_ids =
           needs_sources ? broadcast_ids(lhs_indices, x_batch, shape, builder) : std::nullopt,
-      .layout = {matrix.experts, source_axes}};
+      .layout = {cached ? cached->layer->experts : matrix.experts, source_axes}};
   Problem problem = problem_for(type, has_float32_codes(matrix), transpose);
   problem.is_unquantized = !matrix.scales;
   problem.first = {.weight_rows = columns, .K = K};
   plan_matmuls(builder, slots, problem);
   const Tile& tile = builder.plan.tile;
-  const MaybeArray table = table_for(builder, slots, tile);
-  mx::array y = multiply(builder, slots, table, matrix, nullptr, std::nullopt,
-                         {.tile = tile, .transpose = transpose, .out_type = type});
+  const auto product = [&](const SlotArrays& own) {
+    return multiply(builder, own, table_for(builder, own, tile), matrix, nullptr, std::nullopt,
+                    {.tile = tile, .transpose = transpose, .out_type = type});
+  };
+  mx::array y = !cached || cache::skips_fetch(*cached->layer, slots.ids->size())
+                    ? product(slots)
+                    : streamed_rows(builder, cached->layer, cached->projections, slots, product);
   if (y.shape(-1) != columns) y = mx::split(y, mx::Shape{columns}, -1, s)[0];
   // Indices that were made up or broadcast here hold the batch's shape.
   const auto is_as_given = [&](const MaybeArray& ids) { return ids && ids->shape() == shape; };
@@ -193,6 +207,7 @@ Arrays expert_mlp(Builder& builder, const mx::array& x, const mx::array& ids,
   const mx::Dtype type = wanted_type.value_or(x.dtype());
   check_float(op, type, "dtype");
 
+  std::optional<cache::Cached> cached = cached_if_on_disk(op, up_weights, builder);
   const auto checked = [&](const char* prefix, const Weights& given, int length) {
     if (given.weight.ndim() != 3) {
       refuse(op, prefix, "weight has shape ", given.weight.shape(),
@@ -201,7 +216,8 @@ Arrays expert_mlp(Builder& builder, const mx::array& x, const mx::array& ids,
     if (fp8_activations && given.mode != "fp8") {
       refuse(op, prefix, "mode is '", given.mode, "', but fp8_activations needs 'fp8'");
     }
-    Matrix matrix = checked_matrix({op, prefix, "weight"}, given, length, builder);
+    Matrix matrix = checked_matrix({op, prefix, "weight"}, cached ? cached->weights(given) : given,
+                                   length, builder);
     if (matrix.length != length) {
       refuse(op, prefix, "weight of shape ", given.weight.shape(),
              " with bits=", matrix.format.bits, " takes ", matrix.length,
@@ -210,12 +226,13 @@ Arrays expert_mlp(Builder& builder, const mx::array& x, const mx::array& ids,
     return matrix;
   };
   Matrix up = checked("up.", up_weights, x.shape(-1));
-  Matrix down = checked("down.", down_weights, up.rows);
   std::optional<Matrix> gate;
   if (gate_weights) {
     gate.emplace(checked("gate.", *gate_weights, x.shape(-1)));
     check_shape(op, gate->codes, {up.experts, up.rows, gate->codes.shape(-1)}, "gate.weight");
   }
+  const uint32_t first_projections = cached ? cached->projections : 0;
+  Matrix down = checked("down.", down_weights, up.rows);
   check_shape(op, down.codes, {up.experts, down.rows, down.codes.shape(-1)}, "down.weight");
   if (up.length == 0 || up.rows == 0) {
     refuse(op, "up.weight has shape ", up.codes.shape(), ", but needs inputs and outputs");
@@ -236,10 +253,11 @@ Arrays expert_mlp(Builder& builder, const mx::array& x, const mx::array& ids,
     pad_to_packs(rows, builder.stream);
     if (fp8_activations) rows = rounded_to_fp8(builder, rows);
   };
+  // The plan comes from the whole layer, so that the bits do not depend on the size of a cache.
   SlotArrays slots{.x = x,
                    .ids = readable_ids(ids, builder),
                    .expert_map = narrowed_ids(expert_map, builder),
-                   .layout = {up.experts, 1}};
+                   .layout = {cached ? cached->layer->experts : up.experts, 1}};
   make_input(*slots.x);
   const bool has_float32_weights =
       has_float32_codes(up) || has_float32_codes(down) || (gate && has_float32_codes(*gate));
@@ -248,26 +266,10 @@ Arrays expert_mlp(Builder& builder, const mx::array& x, const mx::array& ids,
   problem.first = {.weight_rows = up.rows * (gate ? 2 : 1), .K = up.length};
   problem.down = {int64_t(ids.size()) / (weights ? ids.shape(-1) : 1), down.rows, down.length};
   plan_matmuls(builder, slots, problem);
-  const Plan& plan = builder.plan;
-
-  MaybeArray table = table_for(builder, slots, plan.tile);
-  slots.x = multiply(builder, slots, table, up, gate ? &*gate : nullptr, std::nullopt,
-                     {.tile = plan.tile,
-                      .activation = activation,
-                      .activation_params = activation_params,
-                      .out_type = x.dtype()});
-  make_input(*slots.x);
-  if (plan.down.bm != plan.tile.bm) table = table_for(builder, slots, plan.down);
-  if (!plan.down.loop || !weights) {
-    return {multiply(builder, slots, table, down, nullptr, weights,
-                     {.tile = plan.down, .out_type = type})};
-  }
-  // A row can pass float16's range although the weighted sum does not.
-  const bool is_bfloat = x.dtype() == mx::bfloat16 && type == mx::bfloat16;
-  const mx::array rows =
-      multiply(builder, slots, table, down, nullptr, std::nullopt,
-               {.tile = plan.down, .out_type = is_bfloat ? mx::bfloat16 : mx::float32});
-  return {sum_slots(builder, rows, slots, *weights, type)};
+  const Mlp mlp{builder,    gate ? &*gate : nullptr, up,         down,
+                activation, activation_params,       make_input, type};
+  if (!cached || cache::skips_fetch(*cached->layer, ids.size())) return {mlp.whole(slots, weights)};
+  return {streamed_mlp(mlp, cached->layer, first_projections, cached->projections, slots, weights)};
 }
 
 }  // namespace moe

@@ -77,9 +77,18 @@ def _not_weights(name: str, given: object) -> ValueError:
     )
 
 
+def _on_disk(_stream: Stream, _pullback: Pullback) -> Named:
+    raise ValueError(
+        "experts that stay on disk have no gradient. To train, load the model with"
+        " expert_memory=None"
+    )
+
+
 def _differentiable(y: mx.array, arguments: Arguments, stream: Stream) -> mx.array:
     """The gradient is that of the same layer made of separate matmuls."""
     x, ids, weights, *projections, activation, expert_map, _, fp8_activations = arguments
+    if _ext.is_on_disk(projections[1].weight):
+        return with_gradient("expert_mlp", [y], _on_disk, {"x": x, "weights": weights}, stream)[0]
     # Copies, since the caller may change its own before the backward pass.
     formats = {
         prefix: replace(projection)

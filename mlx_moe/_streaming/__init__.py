@@ -1,0 +1,1 @@
+"""Models whose experts stay on disk."""
