@@ -66,6 +66,7 @@ def test_one_graph_may_cross_streams():
 
 
 @needs_linux
+@pytest.mark.skipif(mx.cuda.is_available(), reason="CUDA does not survive a fork")
 @isolated
 def test_a_forked_child_computes_on_a_new_stream():
     """MLX's own threads do not survive a fork, so no op at all runs on the parent's streams."""
