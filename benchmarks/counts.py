@@ -97,7 +97,7 @@ def _our_block(engine: str, layer: Layer, x: mx.array, logits: mx.array) -> tupl
 def _stock_block(
     engine: str, layer: Layer, x: mx.array, logits: mx.array
 ) -> tuple[mx.array, Counts]:
-    """The steps of mlx-lm's Qwen3 block, with MLX's shaders for the three products."""
+    """The steps of mlx-lm's Qwen3 block, with MLX's shaders for the three matmuls."""
     counts = Counts()
     step, gather = counts.add_by_shape, counts.add_gather
 

@@ -58,9 +58,9 @@ def _model_rows(
     layer = Layer(MODELS[name])
     stock = mlx_lm_layer(layer)
     if options.torch:
-        from torch_peer import GroupedProducts
+        from torch_peer import GroupedMatmuls
 
-        peer = GroupedProducts(layer.model)
+        peer = GroupedMatmuls(layer.model)
     for routing in options.routings:
         stock_per_token = 0.0
         for tokens in counts:

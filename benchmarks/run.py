@@ -43,7 +43,7 @@ def parse() -> argparse.Namespace:
         help="stop timing stock MLX once a call would take this long; 0 leaves its layers out",
     )
     parser.add_argument("--budget", type=float, default=0.2, help="seconds for each measurement")
-    parser.add_argument("--torch", action="store_true", help="add PyTorch's grouped products")
+    parser.add_argument("--torch", action="store_true", help="add PyTorch's grouped matmuls")
     parser.add_argument("--ggml", metavar="LIBRARY", help="add ggml, given its libggml-cpu")
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"))
     options = parser.parse_args()

@@ -1,4 +1,4 @@
-"""The layer on both sides of each count of tokens at which the chooser changes kernels."""
+"""The layer on both sides of each count of tokens at which the planner changes kernels."""
 
 import argparse
 import re
@@ -43,7 +43,7 @@ def _last_counts(layer: Layer, engine: str, low: int, high: int) -> Iterator[int
 def rows(options: argparse.Namespace, limits: Limits) -> Iterator[Row]:
     engine = _engines.resolve(None)[0][0].name
     if engine in ("cpu", "stock"):
-        print(f"(steps is left out: the chooser has one plan for the {engine} engine)")
+        print(f"(steps is left out: the planner has one plan for the {engine} engine)")
         return
     for name in options.models:
         most = max((tokens for tokens in options.tokens if fits(MODELS[name], tokens)), default=0)

@@ -1,4 +1,4 @@
-"""PyTorch's two grouped bfloat16 products alone: unquantized, with no sort, activation or sum."""
+"""PyTorch's two grouped bfloat16 matmuls alone: unquantized, with no sort, activation or sum."""
 
 import mlx.core as mx
 import numpy as np
@@ -12,7 +12,7 @@ def _normal(*shape: int) -> torch.Tensor:
     return torch.randn(*shape, device="cuda", dtype=torch.bfloat16)
 
 
-class GroupedProducts:
+class GroupedMatmuls:
     def __init__(self, model: Model) -> None:
         torch.cuda.empty_cache()
         shapes = (2 * model.hidden, model.width), (model.width, model.hidden)
@@ -26,10 +26,10 @@ class GroupedProducts:
         ends = torch.tensor(counts.cumsum(), device="cuda", dtype=torch.int32)
         operands = [(_normal(ids.size, stack.shape[1]), stack) for stack in self.stacks]
 
-        def products() -> list[torch.Tensor]:
+        def matmuls() -> list[torch.Tensor]:
             return [torch._grouped_mm(rows, stack, offs=ends) for rows, stack in operands]
 
         last = int(np.flatnonzero(counts)[-1])
-        for got, (rows, stack) in zip(products(), operands, strict=True):
+        for got, (rows, stack) in zip(matmuls(), operands, strict=True):
             torch.testing.assert_close(got[-1], rows[-1] @ stack[last], atol=0.05, rtol=0.05)
-        return float(do_bench(products, warmup=2, rep=20, return_mode="median")) / 1e3
+        return float(do_bench(matmuls, warmup=2, rep=20, return_mode="median")) / 1e3

@@ -186,7 +186,7 @@ MOE_FUNC unsigned long swizzled_rows(uint address) {
   if constexpr (BM == rows && is_same_v<X, bfloat>) MOE_WGMMA_OF("bf16", rows, operands)
 // clang-format on
 
-// Adds the matmul of 64 weight rows, in a warpgroup's registers, and `Rows` rows of x, 16 deep.
+// Adds the product of 64 weight rows, in a warpgroup's registers, and `BM` rows of x, 16 deep.
 template <typename X, int BM>
 MOE_FUNC void multiply(float (&sums)[BM / 2], const uint (&weights)[4], unsigned long x) {
   static_assert(BM == 8 || (BM <= 192 && BM % 16 == 0));

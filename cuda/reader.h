@@ -1,4 +1,4 @@
-// A multiplying lane's view of one weight row in shared memory. Four lanes share each weight row.
+// A consumer lane's view of one weight row in shared memory. Four lanes share each weight row.
 #pragma once
 
 #include "cuda/pairs.h"
@@ -24,7 +24,7 @@ struct RowReader {
   uint biases[kWords];
   bool has_large_scale = false;
 
-  // For the slice from `k` on, in weight row `index` of the side.
+  // For the slice from `k` on, in weight row `index` of the half.
   template <int Step>
   MOE_FUNC RowReader(WeightHalf<F, Step> part, uint index, const uchar* stage, const uchar* buffer,
                      uint k)

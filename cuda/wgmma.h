@@ -1,6 +1,7 @@
 // The loop for Hopper. Packed codes and rows of x stream through shared memory, and weights
 // are decoded into registers. The weights are wgmma's tall operand, so a tile can be as few as
-// eight rows of x. Threadgroups stay, so that one tile's copies overlap the last one's matmuls.
+// eight rows of x. Threadgroups are persistent, so that one tile's copies overlap the last one's
+// matmuls.
 #pragma once
 
 #include "cuda/producer.h"

@@ -33,24 +33,24 @@ MOE_FUNC void maxima_across(thread float* largest, int lanes) {
   }
 }
 
-// A thread's share of a tile: one run of columns in `Turns` adjacent rows.
+// A thread's share of a tile: one pack of columns in `Turns` adjacent rows.
 template <typename X, bool Gated, int Turns>
 struct TileShare {
-  InputRun<X, Gated, kCastRun> runs[Turns];
+  InputPack<X, Gated, kCastPack> packs[Turns];
   int row;
   int column;
 
   MOE_FUNC void load(const device X* x, const device float* x_scales, const device uint* table,
                      Quotient tile, uint thread_index, CastParams p) thread {
     row = (int(tile.whole) * kCastDown + int(thread_index / kCastAcross)) * Turns;
-    column = tile.rest * kCastTile + int(thread_index % kCastAcross) * kCastRun;
+    column = tile.rest * kCastTile + int(thread_index % kCastAcross) * kCastPack;
     // Each loop's loads are in flight together.
     int sources[Turns];
     MOE_UNROLL
     for (int turn = 0; turn < Turns; turn++) sources[turn] = source_row(table, row + turn, p);
     MOE_UNROLL
     for (int turn = 0; turn < Turns; turn++) {
-      runs[turn].load(x, x_scales, sources[turn], column, p.columns);
+      packs[turn].load(x, x_scales, sources[turn], column, p.columns);
     }
   }
 
@@ -60,11 +60,11 @@ struct TileShare {
 
   MOE_FUNC void store(int turn, const thread float* values, device uchar* codes,
                       CastParams p) const thread {
-    store_codes<kCastRun>(values, codes + index_of(row + turn, p.columns, column));
+    store_codes<kCastPack>(values, codes + index_of(row + turn, p.columns, column));
   }
 };
 
-// Blocks of one row, whose width is a power of two from kCastRun to kCastTile.
+// Blocks of one row, whose width is a power of two from kCastPack to kCastTile.
 template <typename X, bool Gated>
 [[kernel]] void cast_flat(MOE_CAST_OPERANDS(X), device uchar* codes [[buffer(4)]],
                           device float* scales [[buffer(5)]],
@@ -80,24 +80,24 @@ template <typename X, bool Gated>
 
   const uint shift = popcount(uint(p.block_columns - 1));
   const int blocks_across = ((p.columns - 1) >> shift) + 1;
-  float values[kFlatTurns][kCastRun];
+  float values[kFlatTurns][kCastPack];
   float largest[kFlatTurns] = {};
   MOE_UNROLL
   for (int turn = 0; turn < kFlatTurns; turn++) {
     MOE_UNROLL
-    for (int i = 0; i < kCastRun; i++) {
-      values[turn][i] = share.runs[turn].at(i);
+    for (int i = 0; i < kCastPack; i++) {
+      values[turn][i] = share.packs[turn].at(i);
       largest[turn] = finite_maximum(largest[turn], values[turn][i]);
     }
   }
-  maxima_across<kFlatTurns>(largest, p.block_columns / kCastRun);
+  maxima_across<kFlatTurns>(largest, p.block_columns / kCastPack);
 
   MOE_UNROLL
   for (int turn = 0; turn < kFlatTurns; turn++) {
     if (!share.has(turn, p)) continue;
     const BlockScale block = block_scale<ExactMath>(largest[turn], p.round_scales != 0);
     MOE_UNROLL
-    for (int i = 0; i < kCastRun; i++) values[turn][i] *= block.multiplier;
+    for (int i = 0; i < kCastPack; i++) values[turn][i] *= block.multiplier;
     share.store(turn, values[turn], codes, p);
     if ((share.column & (p.block_columns - 1)) == 0) {
       scales[index_of(share.row + turn, blocks_across, share.column >> shift)] = block.scale;
@@ -105,7 +105,7 @@ template <typename X, bool Gated>
   }
 }
 
-// Blocks whose sides are powers of two from kCastRun to kCastTile, or that are one column wide.
+// Blocks whose sides are powers of two from kCastPack to kCastTile, or that are one column wide.
 template <typename X, bool Gated>
 [[kernel]] void cast_tall(MOE_CAST_OPERANDS(X), device uchar* codes [[buffer(4)]],
                           device float* scales [[buffer(5)]],
@@ -122,18 +122,18 @@ template <typename X, bool Gated>
   TileShare<X, Gated, kTallTurns> share = {};
   share.load(x, x_scales, table, tile, thread_index, p);
 
-  float own[kCastRun] = {};
+  float own[kCastPack] = {};
   MOE_UNROLL
   for (int turn = 0; turn < kTallTurns; turn++) {
     MOE_UNROLL
-    for (int i = 0; i < kCastRun; i++) own[i] = finite_maximum(own[i], share.runs[turn].at(i));
+    for (int i = 0; i < kCastPack; i++) own[i] = finite_maximum(own[i], share.packs[turn].at(i));
   }
   if (p.block_columns > 1) {
     MOE_UNROLL
-    for (int i = 1; i < kCastRun; i++) own[0] = precise::fmax(own[0], own[i]);
-    maxima_across<1>(own, p.block_columns / kCastRun);
+    for (int i = 1; i < kCastPack; i++) own[0] = precise::fmax(own[0], own[i]);
+    maxima_across<1>(own, p.block_columns / kCastPack);
     MOE_UNROLL
-    for (int i = 1; i < kCastRun; i++) own[i] = own[0];
+    for (int i = 1; i < kCastPack; i++) own[i] = own[0];
   }
   exchange[2 * thread_index] = packed<float>(own);
   exchange[2 * thread_index + 1] = packed<float>(own + 4);
@@ -164,14 +164,14 @@ template <typename X, bool Gated>
 
   const int own_top = int(thread_index / kCastAcross) & -depth;
   MOE_UNROLL
-  for (int i = 0; i < kCastRun; i++) {
-    own[i] = by_column[own_top * kCastTile + int(thread_index % kCastAcross) * kCastRun + i];
+  for (int i = 0; i < kCastPack; i++) {
+    own[i] = by_column[own_top * kCastTile + int(thread_index % kCastAcross) * kCastPack + i];
   }
   MOE_UNROLL
   for (int turn = 0; turn < kTallTurns; turn++) {
-    float values[kCastRun];
+    float values[kCastPack];
     MOE_UNROLL
-    for (int i = 0; i < kCastRun; i++) values[i] = share.runs[turn].at(i) * own[i];
+    for (int i = 0; i < kCastPack; i++) values[i] = share.packs[turn].at(i) * own[i];
     if (share.has(turn, p)) share.store(turn, values, codes, p);
   }
 }
@@ -206,10 +206,10 @@ template <typename X, bool Gated, int Count>
     for (int row = first_row; row < bottom; row += kCastThreads / layer) {
       const int source = source_row(table, row, p);
       for (int column = first_column; column < right; column += p.across * Count) {
-        InputRun<X, Gated, Count> run = {};
-        run.load(x, x_scales, source, column, p.columns);
+        InputPack<X, Gated, Count> pack = {};
+        pack.load(x, x_scales, source, column, p.columns);
         MOE_UNROLL
-        for (int i = 0; i < Count; i++) largest = finite_maximum(largest, run.at(i));
+        for (int i = 0; i < Count; i++) largest = finite_maximum(largest, pack.at(i));
       }
     }
     maxima_across<1>(&largest, p.across);
@@ -231,11 +231,11 @@ template <typename X, bool Gated, int Count>
   for (int row = first_row; row < bottom; row += kCastThreads / layer) {
     const int source = source_row(table, row, p);
     for (int column = first_column; column < right; column += p.across * Count) {
-      InputRun<X, Gated, Count> run = {};
-      run.load(x, x_scales, source, column, p.columns);
+      InputPack<X, Gated, Count> pack = {};
+      pack.load(x, x_scales, source, column, p.columns);
       float values[Count];
       MOE_UNROLL
-      for (int i = 0; i < Count; i++) values[i] = run.at(i) * block.multiplier;
+      for (int i = 0; i < Count; i++) values[i] = pack.at(i) * block.multiplier;
       store_codes<Count>(values, codes + index_of(row, p.columns, column));
     }
   }

@@ -39,14 +39,14 @@ template <typename Out, int Count>
       scales + size_t(block_row) * size_t(p.blocks_across) + block_column;
 
   // Scales are loaded with the codes, so that the two waits overlap.
-  Codes<Count> runs[kTallTurns] = {};
-  float run_scales[kTallTurns] = {};
+  Codes<Count> packs[kTallTurns] = {};
+  float pack_scales[kTallTurns] = {};
   BlockWalk walk{first_scales, first_within};
   MOE_UNROLL
   for (int turn = 0; turn < kTallTurns; turn++, walk.next_row(p)) {
     if (turn >= rows) continue;
-    runs[turn].load(codes + first + turn * p.columns);
-    run_scales[turn] = p.blocks_across == 0 ? 1.0f : walk.scales[0];
+    packs[turn].load(codes + first + turn * p.columns);
+    pack_scales[turn] = p.blocks_across == 0 ? 1.0f : walk.scales[0];
   }
 
   float own[Count] = {};
@@ -57,12 +57,12 @@ template <typename Out, int Count>
     if (turn == 0 || walk.within == 0) {
       MOE_UNROLL
       for (int i = 0; i < Count; i++) {
-        own[i] = i > 0 && p.block_columns == 1 ? walk.scales[i] : run_scales[turn];
+        own[i] = i > 0 && p.block_columns == 1 ? walk.scales[i] : pack_scales[turn];
       }
     }
     float values[Count];
     MOE_UNROLL
-    for (int i = 0; i < Count; i++) values[i] = runs[turn].at(i, own[i]);
+    for (int i = 0; i < Count; i++) values[i] = packs[turn].at(i, own[i]);
     store_floats<Out, Count>(values, out + first + turn * p.columns);
   }
 }

@@ -1,4 +1,4 @@
-// The matmul for a few rows when the weights' weight rows run across the output (transpose=False).
+// The matmul for a few rows with no transpose, where each weight row spans the output's columns.
 #include "metal/matmul/operands.h"
 #include "portable/tiles.h"
 

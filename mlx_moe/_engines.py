@@ -133,7 +133,7 @@ def engine(name: str) -> AbstractContextManager[None]:
 
 
 def planned(plan: _ext.Plan) -> AbstractContextManager[None]:
-    """Ops built inside use `plan` in place of the chooser's."""
+    """Ops built inside use `plan` in place of the planner's."""
     return using(tuple(replace(path, plan=plan) for path in resolve(None)[0]))
 
 

@@ -12,13 +12,13 @@ MOE_CONSTANT float kLeastMaximum = 1e-4f;
 // Columns that share a scale in FP8 input.
 MOE_CONSTANT int kInputGroup = 128;
 
-// A threadgroup is kCastDown rows of kCastAcross threads. A thread takes a run of adjacent columns
+// A threadgroup is kCastDown rows of kCastAcross threads. A thread takes a pack of adjacent columns
 // in each of several rows.
 MOE_CONSTANT int kCastAcross = 16;
 MOE_CONSTANT int kCastDown = 16;
 MOE_CONSTANT int kCastThreads = kCastAcross * kCastDown;
-MOE_CONSTANT int kCastRun = 8;
-MOE_CONSTANT int kCastTile = kCastAcross * kCastRun;
+MOE_CONSTANT int kCastPack = 8;
+MOE_CONSTANT int kCastTile = kCastAcross * kCastPack;
 MOE_CONSTANT int kFlatTurns = 4;
 MOE_CONSTANT int kTallTurns = kCastTile / kCastDown;
 

@@ -40,7 +40,9 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("engine", [case(name) for name in names], indirect=True)
         return
     every = wants_every_tile(metafunc.definition)
-    pairs = [case(name, rung) for name in names for rung in range(targets.most_tiles(name, every))]
+    pairs = [
+        case(name, place) for name in names for place in range(targets.most_tiles(name, every))
+    ]
     metafunc.parametrize(("engine", "tile"), pairs, indirect=True)
 
 
@@ -53,7 +55,7 @@ def engine(request):
 @pytest.fixture
 def tile(request, engine):
     """Call it with the problem's type and layout, for a block in which that tile is forced."""
-    return targets.Rung(engine, request.param, wants_every_tile(request.node))
+    return targets.ForcedTile(engine, request.param, wants_every_tile(request.node))
 
 
 @pytest.fixture(autouse=True)

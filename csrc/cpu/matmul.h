@@ -1,4 +1,4 @@
-// The quantized matmul on the CPU. It knows nothing of MLX, so it also builds on its own.
+// The matmul on the CPU. It knows nothing of MLX, so it also builds on its own.
 #pragma once
 
 #include <optional>

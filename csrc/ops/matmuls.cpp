@@ -159,7 +159,7 @@ Arrays gather_qmm(Builder& builder, const mx::array& x, const Weights& weights,
   mx::array typed = mx::astype(x, type, s);
   if (builder.engine.runs_shaders() || transpose) pad_to_packs(typed, s);
   pad_to_packs(matrix, s);
-  const bool needs_sources = lhs_indices || !repeats_in_runs(x_batch, shape);
+  const bool needs_sources = lhs_indices || !repeats_in_segments(x_batch, shape);
   const SlotArrays slots{
       .x = std::move(typed),
       .ids = is_one_matrix ? std::nullopt : broadcast_ids(rhs_indices, w_batch, shape, builder),

@@ -9,7 +9,7 @@
 namespace moe {
 namespace {
 
-bool divides_tile(int side) { return side >= kCastRun && kCastTile % side == 0; }
+bool divides_tile(int side) { return side >= kCastPack && kCastTile % side == 0; }
 
 struct Cast {
   static constexpr const char* kName = "MoeCast";
@@ -23,15 +23,15 @@ struct Cast {
   CastStage stage;
 
   Method method() const {
-    if (stage != CastStage::whole || columns % kCastRun != 0) return Method::any;
+    if (stage != CastStage::whole || columns % kCastPack != 0) return Method::any;
     if (block.rows == 1 && divides_tile(block.columns)) return Method::flat;
     const bool is_tall =
         divides_tile(block.rows) && (block.columns == 1 || divides_tile(block.columns));
     return is_tall ? Method::tall : Method::any;
   }
 
-  int run() const {
-    return columns % kCastRun == 0 && block.columns % kCastRun == 0 ? kCastRun : 1;
+  int pack() const {
+    return columns % kCastPack == 0 && block.columns % kCastPack == 0 ? kCastPack : 1;
   }
 
   static int rows(const Operands& in) { return (in[kTable] ? in[kTable] : in[kX])->shape(0); }
@@ -55,7 +55,7 @@ struct Cast {
     const std::string x = shader_type(x_type(in));
     const std::string entry =
         method() == Method::any
-            ? template_id("cast_any", x, gated, run())
+            ? template_id("cast_any", x, gated, pack())
             : template_id(method() == Method::flat ? "cast_flat" : "cast_tall", x, gated);
     Shader shader{{"metal/cast.metal"}, entry, kCastThreads};
     // Left alone, NVIDIA's compiler keeps the tile widened, and too few threadgroups overlap.
@@ -65,9 +65,9 @@ struct Cast {
 
   CastParams params(const Operands& in) const {
     const int part_rows = stage == CastStage::encode ? 1 : block.rows;
-    // A SIMD group reads adjacent runs, and more threads join once each has four runs of a row.
-    const int runs = std::bit_ceil(unsigned(ceil_div(std::min(block.columns, columns), run())));
-    const int across = std::clamp(runs / 4, std::min(runs, 32), kCastThreads);
+    // A SIMD group reads adjacent packs, and more threads join once each has four packs of a row.
+    const int packs = std::bit_ceil(unsigned(ceil_div(std::min(block.columns, columns), pack())));
+    const int across = std::clamp(packs / 4, std::min(packs, 32), kCastThreads);
     const int down =
         std::min<int>(std::bit_floor(unsigned(part_rows)), kCastThreads / std::max(across, 32));
     return {.rows = rows(in),
@@ -118,9 +118,9 @@ struct CastBack {
   BlockShape block;
   Element type;
 
-  int run() const {
-    const bool fits_blocks = block.columns == 1 || block.columns % kCastRun == 0;
-    return columns % kCastRun == 0 && fits_blocks ? kCastRun : 1;
+  int pack() const {
+    const bool fits_blocks = block.columns == 1 || block.columns % kCastPack == 0;
+    return columns % kCastPack == 0 && fits_blocks ? kCastPack : 1;
   }
 
   std::vector<mx::Shape> shapes(const Operands& in) const { return {in[kCodes]->shape()}; }
@@ -133,7 +133,7 @@ struct CastBack {
 
   Shader shader(const Operands&, const Engine&) const {
     return {{"metal/cast_back.metal"},
-            template_id("cast_back", shader_type(type), run()),
+            template_id("cast_back", shader_type(type), pack()),
             kCastThreads};
   }
 
@@ -144,7 +144,7 @@ struct CastBack {
 
   Dispatch dispatch(const Operands& in, const std::vector<mx::array>&) const {
     const CastBackParams p = params(in);
-    return {p, ceil_div(p.rows, kCastTile) * ceil_div(columns, kCastAcross * run()), kCastThreads};
+    return {p, ceil_div(p.rows, kCastTile) * ceil_div(columns, kCastAcross * pack()), kCastThreads};
   }
 
   std::function<void()> cpu_task(const Operands& in, std::vector<mx::array>& out,

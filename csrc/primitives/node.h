@@ -5,7 +5,7 @@
 //   fits(operands)               whether shapes that no op has validated are safe to run
 //   shader(operands, engine)     the specialisation, from the operands' types and not their shapes
 //   dispatch(operands, outputs)  the GPU's parameters and grid
-// cpu_task(operands, outputs, engine)
+//   cpu_task(operands, outputs, engine)
 //   strided(operands)            optional: a bit for each operand that is fine as it lies
 //
 // Sizes are read from the operands at each evaluation, so a graph stays right when mx.compile

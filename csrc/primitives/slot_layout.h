@@ -5,8 +5,8 @@
 
 namespace moe {
 
-// Whether counting through `part`, broadcast to `whole`, repeats each number in a plain run.
-inline bool repeats_in_runs(const mx::Shape& part, const mx::Shape& whole) {
+// Whether counting through `part`, broadcast to `whole`, repeats each number in one segment.
+inline bool repeats_in_segments(const mx::Shape& part, const mx::Shape& whole) {
   if (part.size() > whole.size()) return false;
   bool has_repeated = false;
   for (size_t axis = 0; axis < whole.size(); axis++) {
@@ -49,7 +49,7 @@ struct SlotLayout {
     if (!x || !ids) return true;
     if (source_ids) return source_ids->shape() == ids->shape();
     const mx::Shape batch(x->shape().begin(), x->shape().end() - source_axes);
-    if (source_axes == 2) return repeats_in_runs(batch, ids->shape());
+    if (source_axes == 2) return repeats_in_segments(batch, ids->shape());
     return batch.size() <= ids->ndim() &&
            std::equal(batch.begin(), batch.end(), ids->shape().begin());
   }

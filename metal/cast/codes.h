@@ -1,4 +1,4 @@
-// Runs of adjacent e4m3 codes. `Count` is 1, or 8 at an address aligned to 8 bytes.
+// Packs of adjacent e4m3 codes. `Count` is 1, or 8 at an address aligned to 8 bytes.
 #pragma once
 
 #include "metal/formats/e4m3.h"

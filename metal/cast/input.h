@@ -36,9 +36,9 @@ struct Loaded<E4M3, Count> {
   MOE_FUNC float at(int i) const thread { return codes.at(i, scale); }
 };
 
-// Declare it with `= {}`, so that a run that is never loaded holds zeros.
+// Declare it with `= {}`, so that a pack that is never loaded holds zeros.
 template <typename X, bool Gated, int Count>
-struct InputRun {
+struct InputPack {
   Loaded<X, Count> first;
   Loaded<X, Count> up;
 

@@ -24,7 +24,7 @@ class Winners:
     conditions: tuple[Any, ...]
 
     @functools.cached_property
-    def _rungs(self) -> tuple[list[int], list[int]]:
+    def _sizes(self) -> tuple[list[int], list[int]]:
         """The timed sizes, and the squares of the geometric means between them."""
         sizes = sorted(self.by_tokens)
         return sizes, [low * high for low, high in itertools.pairwise(sizes)]
@@ -36,7 +36,7 @@ class Winners:
         if is_named or not ids.size or conditions(leaves, x.dtype) != self.conditions:
             return call()
         tokens = ids.size // ids.shape[-1]
-        sizes, bounds = self._rungs
+        sizes, bounds = self._sizes
         space = space_for(_engines.resolve(None)[0], x.dtype)
         like = 1 if space.is_invariant and tokens <= _ext.INVARIANT_TOKENS else tokens
         nearest = sizes[bisect.bisect_left(bounds, like * like)]

@@ -21,21 +21,21 @@ ACTIVATIONS = [
 ]
 
 
-def paired(format, rung):
+def paired(format, tile):
     """The types and activations that one format meets on one tile.
 
     Across the tiles, which number three or more for a shader, a format meets them all. Across the
     formats, so does each tile, and each type meets each activation.
     """
     place = FORMATS.index(format)
-    turns = range(len(ACTIVATIONS)) if rung is None else (2 * rung, 2 * rung + 1)
+    turns = range(len(ACTIVATIONS)) if tile is None else (2 * tile, 2 * tile + 1)
     return [(DTYPES[(place // 6 + turn) % 3], ACTIVATIONS[(place + turn) % 6]) for turn in turns]
 
 
 def test_the_sweep_has_every_pair():
-    rungs = range(3)
-    cases = [(f, r, *pair) for f in FORMATS for r in rungs for pair in paired(f, r)]
-    factors = (FORMATS, rungs, DTYPES, ACTIVATIONS)
+    tiles = range(3)
+    cases = [(f, r, *pair) for f in FORMATS for r in tiles for pair in paired(f, r)]
+    factors = (FORMATS, tiles, DTYPES, ACTIVATIONS)
     for a, b in itertools.combinations(range(4), 2):
         met = {(str(case[a]), str(case[b])) for case in cases}
         assert len(met) == len(factors[a]) * len(factors[b])
@@ -44,7 +44,7 @@ def test_the_sweep_has_every_pair():
 @pytest.mark.parametrize("format", FORMATS, ids=str)
 def test_layer(engine, tile, rng, format):
     k = 256 + format.group
-    for dtype, activation in paired(format, tile.rung if engine.has_tiles else None):
+    for dtype, activation in paired(format, tile.place if engine.has_tiles else None):
         if not tile.exists(dtype):
             continue
         layer = problems.layer(rng, 3, k, k, (format,) * 3, dtype, bias=True)
@@ -55,7 +55,7 @@ def test_layer(engine, tile, rng, format):
 
 @pytest.mark.parametrize("format", FORMATS, ids=str)
 def test_untransposed_matmul(engine, tile, rng, format):
-    dtype = DTYPES[(FORMATS.index(format) + tile.rung) % 3]
+    dtype = DTYPES[(FORMATS.index(format) + tile.place) % 3]
     made = problems.weights(rng, (3, 75, 128 + format.group), format, dtype)
     x, ids = problems.normal(rng, 150, 1, 75, dtype=dtype), problems.skewed_ids(rng, 150, 3)
     with tile(dtype, transpose=False):

@@ -71,20 +71,20 @@ class Target:
 
 
 @dataclass
-class Rung:
+class ForcedTile:
     """One of an engine's tiles, by its place among those for a type and layout."""
 
     target: Target
-    rung: int
+    place: int
     every: bool
 
     def exists(self, dtype=mx.bfloat16, transpose=True):
-        return self.rung < len(tiles(self.target.name, dtype, transpose, every=self.every))
+        return self.place < len(tiles(self.target.name, dtype, transpose, every=self.every))
 
     def __call__(self, dtype=mx.bfloat16, transpose=True, **plan):
         if not self.exists(dtype, transpose):
             pytest.skip("this engine has fewer tiles for this type and layout")
-        tile = tiles(self.target.name, dtype, transpose, every=self.every)[self.rung]
+        tile = tiles(self.target.name, dtype, transpose, every=self.every)[self.place]
         return nullcontext() if tile is None else _engines.planned(_ext.Plan(tile, **plan))
 
 

@@ -1,5 +1,5 @@
 // The ways to multiply and add. An operand's lane holds `kDepth` values, and a lane of the sum
-// gains all their matmuls.
+// gains all their products.
 #pragma once
 
 #include "csrc/cpu/kernel/vector.h"

@@ -1,6 +1,6 @@
 // A few rows of x times a matrix whose weight rows are columns. Memory sets the pace, so weights go
 // from the decoder straight into the multiplier, and lanes run along K. A scale is applied once to
-// a lane's sum of matmuls, and a bias once to its group's sum of x.
+// a lane's sum of products, and a bias once to its group's sum of x.
 #pragma once
 
 #include "csrc/cpu/kernel/decoders.h"
