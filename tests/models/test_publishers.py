@@ -8,7 +8,6 @@ PUBLISHED may name a model and its layouts, in place of the tiny ones. Granite t
 
 import os
 import re
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -31,13 +30,11 @@ MODELS = [os.environ["PUBLISHED"]] if "PUBLISHED" in os.environ else ["qwen3_moe
 
 @pytest.fixture(scope="module")
 def publishers(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("publishers")
-    yield python_with(
-        folder,
+    return python_with(
+        tmp_path_factory.mktemp("publishers"),
         *("torch==2.13.0", "compressed-tensors==0.21.0", "nvidia-modelopt==0.49.0", "accelerate"),
         without_dependencies=["autoawq==0.2.9", "auto-gptq==0.7.1"],
     )
-    shutil.rmtree(folder)
 
 
 def bytes_of(*modules):

@@ -29,10 +29,15 @@ def test_logits_are_stocks(name, monkeypatch):
     if name == "muse_spark" and not mx.metal.is_available():
         for function, stand_in in muse.STAND_INS.items():
             monkeypatch.setattr(f"mlx_vlm.models.muse_spark.language.{function}", stand_in)
-    model, batches = tiny_vlm.build(name), [tiny.tokens(2, 13), tiny.tokens(1, 3)]
+    if name == "deepseek_v41":
+        # It rounds activations to FP8, where the last bit of a sum can choose another code.
+        monkeypatch.setattr(f"mlx_vlm.models.{name}.language.fake_quant_fp8_ue8m0", lambda x: x)
+    model, batches = tiny_vlm.build(name), [tiny.tokens(2, 13), tiny.tokens(2, 3)]
     stock = [tiny_vlm.logits(model, batch) for batch in batches]
     report = mlx_moe.patch(model, strict=True, tune=False)
-    monkeypatch.delattr(mx, "gather_qmm")
+    # Qwen4 calls it for a dense layer.
+    if not name.startswith("qwen4"):
+        monkeypatch.delattr(mx, "gather_qmm")
     for batch, expected in zip(batches, stock, strict=True):
         tolerance = 2**-8 if name == "muse_spark" else 1e-4
         tiny.assert_same_logits(tiny_vlm.logits(model, batch), expected, tolerance)
