@@ -139,9 +139,10 @@ def test_the_server_ends_if_it_cannot_serve(checkpoint, tmp_path, capsys):
         assert status == 2 and "in use" in err.splitlines()[-1]
 
 
-def test_a_bad_count_of_threads_gets_one_line():
+def test_a_bad_count_of_threads_gets_one_line(checkpoint):
     environment = os.environ | {"MLX_MOE_THREADS": "0"}
-    ended = subprocess.run([*COMMAND, "compare"], env=environment, capture_output=True, text=True)
+    command = [*COMMAND, "generate", "--model", checkpoint]
+    ended = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert (ended.returncode, ended.stderr.count("\n")) == (2, 1) and "THREADS" in ended.stderr
 
 

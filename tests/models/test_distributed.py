@@ -138,3 +138,19 @@ def test_lora_on_two_ranks_trains_what_one_would(checkpoint, dataset, tmp_path):
     resume = ["--resume-adapter-file", tmp_path / "one" / "adapters.safetensors"]
     resumed = lora(2, "one", "--train", "--iters", 1, "--learning-rate", 0, *resume)
     assert resumed[0] == lora(2, "one")[0] == loss and tiny.gradient_error(resumed[1], one) == 0
+
+
+@needs_ring_collectives
+@pytest.mark.long
+def test_fully_trained_experts_are_tested_but_never_dropped(checkpoint, dataset, tmp_path):
+    tiny.save_adapter(mlx_lm.load(checkpoint)[0], tmp_path / "full", "full")
+    file = tmp_path / "full" / "adapters.safetensors"
+    saved = file.read_bytes()
+    command = [*COMMAND, "lora", "--model", checkpoint, "--data", dataset, "--batch-size", 1]
+    command += ["--adapter-path", file.parent, "--test"]
+    logs = [output_of(c, tmp_path) for c in (command, on_ranks(2, [*command, "--expert-parallel"]))]
+    losses = [re.findall(r"Test loss \S+", log) for log in logs]
+    assert losses[0] == losses[1] != [], logs
+    command += ["--train", "--fine-tune-type", "full", "--resume-adapter-file", file]
+    log = output_of(on_ranks(2, [*command, "--expert-parallel"]), tmp_path)
+    assert "Resume it on one rank" in log and file.read_bytes() == saved
