@@ -33,8 +33,11 @@ def _beside(
     layer = Layer(model)
     stock_per_token = 0.0
     for tokens in TOKENS:
-        own = Workload(layer, tokens)
-        rivals = {"base": (Workload(base, tokens), base.ours), "own": (own, layer.ours)}
+        own = Workload(layer, tokens, skewed=False)
+        rivals = {
+            "base": (Workload(base, tokens, skewed=False), base.ours),
+            "own": (own, layer.ours),
+        }
         if stock_per_token * tokens < stock_seconds:
             rivals["stock"] = own, layer.stock
         for work, call in rivals.values():
@@ -63,7 +66,7 @@ def _lone_op(base: Layer, budget: float) -> Iterator[Row]:
     for tokens, transpose in [(t, transpose) for transpose in (True, False) for t in TOKENS]:
         # Stock takes half a minute for this on a CPU.
         tokens = min(tokens, 512 if mx.default_device() == mx.gpu else 32)
-        work = Workload(base, tokens)
+        work = Workload(base, tokens, skewed=False)
         x = work.x[:, None, None, : BASE.width if transpose else BASE.hidden] + 0
         ops = {"ours": mlx_moe.gather_qmm, "stock": mx.gather_qmm}
         seconds = seconds_per_call(
@@ -87,7 +90,7 @@ def _ragged_op(ragged: Model, aligned_length: int, budget: float) -> Row:
     }
     row: Row = {"gather_qmm, K": ragged.hidden, "beside": aligned_length}
     for tokens in TOKENS:
-        work = Workload(layer, tokens)
+        work = Workload(layer, tokens, skewed=False)
         chains = {}
         for length, w in matrices.items():
             x = mx.random.normal((tokens, ragged.top_k, 1, length)).astype(layer.dtype)

@@ -57,7 +57,7 @@ def print_row(row: Row, previous: Row | None) -> None:
 def draw_chart(rows: list[Row], chip: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    peers = {"vs stock": "stock MLX", "vs torch": "PyTorch's unquantized grouped products"}
+    peers = {"vs stock": "stock MLX", "vs torch": "PyTorch's unquantized grouped matmuls"}
     peers = {key: name for key, name in peers.items() if any(row[key] for row in rows)}
     if not peers:
         return
