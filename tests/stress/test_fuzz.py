@@ -168,7 +168,15 @@ def brief(value):
 
 def test_every_public_name_is_fuzzed():
     # The records are spoiled inside the calls that take them. The loader needs a checkpoint.
-    others = {"ExpertWeights", "PreshuffledScales", "Routing", "engines", "load_expert_parallel"}
+    others = {
+        "ExpertWeights",
+        "PreshuffledScales",
+        "Routing",
+        "engines",
+        "install",
+        "load",
+        "load_expert_parallel",
+    }
     assert {name for name, _ in valid_calls()} | others == set(mlx_moe.__all__)
 
 
