@@ -102,7 +102,7 @@ std::vector<std::vector<mx::array>> add_layer(const std::shared_ptr<Arena>& aren
 bool is_on_disk(const mx::array& array) {
   if (!array.has_primitive()) return false;
   if (takes_a_half(array)) return is_on_disk(array.inputs()[0]);
-  return typeid(*array.primitive_ptr().get()) == typeid(OnDisk);
+  return dynamic_cast<const OnDisk*>(&array.primitive()) != nullptr;
 }
 
 mx::array Cached::view_of(const mx::array& array) {

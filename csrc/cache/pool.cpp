@@ -56,7 +56,7 @@ void Pool::run(int layer, uint32_t projections, const std::vector<Group>& groups
   drain();
   take_turn(own);
   for (size_t index = 0; index < groups.size(); index++) {
-    // The last group's places are the most recently used, so they are safe while there are others.
+    // The last group can stay in flight if there are enough other places.
     const size_t together = groups[index].size() + (index ? groups[index - 1].size() : 0);
     wait_until_at_most(together <= size_t(own.capacity) ? 1 : 0);
     fetch(layer, projections, groups[index]);
@@ -86,6 +86,19 @@ void Pool::evict(Place& place) {
   place = {};
 }
 
+// The least recently used, unless every expert is from its layer's latest call. Then the pool is
+// smaller than a token's needs, and that rule would evict each just before its layer comes round.
+int Pool::least_needed() const {
+  const auto need = [&](const Place& place) {
+    if (place.layer < 0) return std::pair(0, int64_t(0));
+    const bool is_in_use = place.last_use >= clock_ - int64_t(in_flight_.size());
+    if (is_in_use) return std::pair(3, place.last_use);
+    const bool is_latest = place.last_use == layers_[place.layer].last_use;
+    return is_latest ? std::pair(2, -place.last_use) : std::pair(1, place.last_use);
+  };
+  return int(std::ranges::min_element(places_, {}, need) - places_.begin());
+}
+
 void Pool::fetch(int layer, uint32_t projections, const Group& group) {
   Layer& own = layers_[layer];
   if (is_whole() && !is_complete_) {
@@ -98,18 +111,16 @@ void Pool::fetch(int layer, uint32_t projections, const Group& group) {
     return;
   }
 
-  clock_++;
+  own.last_use = ++clock_;
   for (const int expert : group) {
     if (own.places[expert] >= 0) places_[own.places[expert]].last_use = clock_;
   }
   Group missing;
   for (const int expert : group) {
     if (own.places[expert] < 0) {
-      const auto oldest = std::min_element(
-          places_.begin(), places_.end(), [](auto& a, auto& b) { return a.last_use < b.last_use; });
-      evict(*oldest);
-      *oldest = {layer, expert, 0, clock_};
-      own.places[expert] = int(oldest - places_.begin());
+      const int place = own.places[expert] = least_needed();
+      evict(places_[place]);
+      places_[place] = {layer, expert, 0, clock_};
     }
     if (projections & ~places_[own.places[expert]].projections) missing.push_back(expert);
   }

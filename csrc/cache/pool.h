@@ -75,6 +75,7 @@ class Pool {
     int capacity;
     int layout;               // The first layer with fields of the same sizes.
     std::vector<int> places;  // For each expert, or -1.
+    int64_t last_use = 0;
 
     int experts() const { return int(places.size()); }
   };
@@ -83,12 +84,13 @@ class Pool {
     int layer = -1;
     int expert = -1;
     uint32_t projections = 0;  // Those that have been read in full.
-    uint64_t last_use = 0;
+    int64_t last_use = 0;
   };
 
   void wait_until_at_most(size_t launches);
   void take_turn(const Layer& layer);
   void evict(Place& place);
+  int least_needed() const;
   void fetch(int layer, uint32_t projections, const Group& group);
   void read(int layer, uint32_t projections, const Group& missing);
 
@@ -98,7 +100,7 @@ class Pool {
   std::vector<Layer> layers_;
   std::vector<Place> places_;
   int layout_ = -1;
-  uint64_t clock_ = 0;
+  int64_t clock_ = 0;
   std::vector<Wait> in_flight_;  // Oldest first.
   std::atomic<bool> is_complete_ = false;
 };

@@ -57,6 +57,7 @@ mx::array rounded_to_fp8(Builder& builder, const mx::array& rows) {
 std::optional<cache::Cached> cached_if_on_disk(const char* op, const Weights& weights,
                                                const Builder& builder) {
   if (builder.engine.kind == EngineKind::stock || !cache::is_on_disk(weights.weight)) return {};
+  check_axes(op, weights.weight, 3, "a weight on disk");
   return std::make_optional<cache::Cached>(op, builder.stream);
 }
 

@@ -15,30 +15,40 @@ from typing import Any
 from mlx_moe._checkpoints import reading
 from mlx_moe._checkpoints.libraries import MLX_LM, MLX_VLM, Library
 from mlx_moe._checkpoints.locating import check_before_download
+from mlx_moe._checkpoints.settling import settle
 from mlx_moe._models.encoded import dequantize_encoded
 from mlx_moe._models.patching import patch
 from mlx_moe._models.share import wait_for_ranks
+from mlx_moe._streaming.sizes import Budget, ExpertMemory, budget_of
 
 _LIBRARIES = {f"{library.name}.utils": library for library in (MLX_LM, MLX_VLM)}
 
-# One entry for each `install`, and each command that is running.
-_installs: list[None] = []
+# The budget of each `install`, and of each command that is running. The last one counts.
+_installs: list[Budget] = []
 # Inside an outer loader, which will patch the model itself.
 _is_nested = ContextVar("mlx_moe_is_nested", default=False)
 
 
-def install() -> None:
+def install(expert_memory: ExpertMemory = "auto") -> None:
     """From here on, mlx-lm's and mlx-vlm's loaders read what `load` does, and patch their models.
 
-    It does not matter whether, or under what names, they have been imported.
+    It does not matter whether, or under what names, they have been imported. `expert_memory` is
+    that of `load`, for each model.
     """
+    budget = budget_of(expert_memory)
     _hook_libraries()
-    _installs.append(None)
+    _installs.append(budget)
+
+
+def budget_for(expert_memory: ExpertMemory) -> Budget:
+    """What a program leaves to "auto" follows `install`, and so a command's flag."""
+    budget = budget_of(expert_memory)
+    return _installs[-1] if budget == "auto" and _installs else budget
 
 
 @contextlib.contextmanager
-def installed() -> Iterator[None]:
-    install()
+def installed(expert_memory: ExpertMemory = "auto") -> Iterator[None]:
+    install(expert_memory)
     try:
         yield
     finally:
@@ -61,15 +71,29 @@ def _loader(library: Library, stock: Callable[..., Any], *arguments: Any, **name
     if is_outermost and not _installs:
         return stock(*arguments, **named)
     options = _by_name(stock, arguments, named)
+    is_lazy, budget = bool(options.get("lazy")), _installs[-1] if is_outermost else None
+    if stock.__name__ == "sharded_load" and isinstance(budget, int):
+        raise ValueError(
+            "expert_memory does not work with mlx-lm's own splitting over ranks. Use"
+            " --expert-parallel, or mlx_moe.load_expert_parallel"
+        )
+    # mlx-vlm reports progress only as it reads the weights itself.
+    reads_itself = budget == "auto" and options.get("progress_callback")
+    settles = budget is not None and "lazy" in options and not reads_itself
+    if settles:
+        options["lazy"] = True
+        arguments, named = (), options
     with reading_only():
         if stock.__name__ == "load_model":
             loaded = reading.load_model(library, stock, options)
         else:
             check_before_download(next(iter(options.values())), options.get("revision"))
             loaded = stock(*arguments, **named)
+    if settles:
+        settle(reading.model_in(loaded), budget, is_lazy=is_lazy)
     if is_outermost:
         # Tuning would read a lazy model's weights, before its caller has sharded them.
-        tune = False if options.get("lazy") else None
+        tune = False if is_lazy else None
         print(patch(reading.model_in(loaded), tune=tune, dense=True).summary(), file=sys.stderr)
         if stock.__name__ == "sharded_load":
             wait_for_ranks()

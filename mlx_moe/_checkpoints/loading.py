@@ -5,21 +5,31 @@ from pathlib import Path
 from typing import Any
 
 from mlx_moe import _engines
-from mlx_moe._checkpoints.hook import reading_only
+from mlx_moe._checkpoints.hook import budget_for, reading_only
 from mlx_moe._checkpoints.libraries import MLX_LM, MLX_VLM, Library
 from mlx_moe._checkpoints.locating import located, require_mlx_lm
+from mlx_moe._checkpoints.settling import settle
 from mlx_moe._models.patching import patch
+from mlx_moe._streaming.sizes import ExpertMemory
 
 
-def load(path: str | Path, *, vision: bool = False, **options: Any) -> tuple[Any, ...]:
+def load(
+    path: str | Path, *, expert_memory: ExpertMemory = "auto", vision: bool = False, **options: Any
+) -> tuple[Any, ...]:
     """Loads and patches a model from a folder or the hub. Returns it and its tokenizer.
 
     The checkpoint can be in MLX's layout or in its publisher's. `options` are those of
     `mlx_lm.load`. With `vision`, or for an architecture that mlx-lm lacks, they are those of
     `mlx_vlm.load`, and its processor takes the tokenizer's place.
+
+    With `expert_memory`, a count of bytes or a size such as "8G", the experts stay in the
+    checkpoint's files, and a cache of that size holds those in use. "auto" does that only for a
+    model that does not fit in memory, and None never does.
     """
-    loaded = load_unpatched(path, MLX_VLM if vision else None, options)
-    patch(loaded[0], tune=False if options.get("lazy") else None, dense=True)
+    budget, is_lazy = budget_for(expert_memory), bool(options.get("lazy"))
+    loaded = load_unpatched(path, MLX_VLM if vision else None, options | {"lazy": True})
+    settle(loaded[0], budget, is_lazy=is_lazy)
+    patch(loaded[0], tune=False if is_lazy else None, dense=True)
     return loaded
 
 

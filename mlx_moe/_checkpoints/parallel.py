@@ -11,15 +11,18 @@ import mlx.core as mx
 import numpy as np
 
 from mlx_moe._checkpoints.files import tensors_in
+from mlx_moe._checkpoints.hook import budget_for
 from mlx_moe._checkpoints.libraries import MLX_LM
 from mlx_moe._checkpoints.loading import load_unpatched
 from mlx_moe._checkpoints.locating import located, mlx_lm_module
 from mlx_moe._checkpoints.reading import read_weights
+from mlx_moe._checkpoints.settling import leave_on_disk
 from mlx_moe._models import experts
 from mlx_moe._models.layers import Layer, expert_layers
 from mlx_moe._models.patching import patch
 from mlx_moe._models.share import PartialProjection, Share, wait_for_ranks
 from mlx_moe._models.swap import Module, Swapped, swap
+from mlx_moe._streaming.sizes import ExpertMemory
 
 _REFUSAL = (
     "this rank holds only its share of the experts, so saving would give a broken checkpoint."
@@ -48,14 +51,16 @@ def load_expert_parallel(
     path: str | Path,
     group: mx.distributed.Group | None = None,
     *,
+    expert_memory: ExpertMemory = "auto",
     return_config: bool = False,
     **options: Any,
 ) -> tuple[Any, ...]:
     """Loads and patches a model with only this rank's experts. Returns it and its tokenizer.
 
     Every rank of `group` must call this, and then give the model the same inputs. `options` are
-    those of `mlx_lm.load`.
+    those of `mlx_lm.load`. `expert_memory` is that of `load`, for this rank's share.
     """
+    budget = budget_for(expert_memory)
     group = group or mx.distributed.init()
     model, tokenizer, config = load_unpatched(
         path, MLX_LM, options | {"lazy": True, "return_config": True}
@@ -66,11 +71,13 @@ def load_expert_parallel(
     if custom := [layer for layer in layers if layer.formula.obstacle]:
         raise ValueError(f"cannot split {custom[0].path}: {custom[0].why_unfused()}")
 
-    if group.size() > 1:
+    wholes = [_keep_share(layer, group) for layer in layers if group.size() > 1]
+    if not leave_on_disk(model, budget) and wholes:
         folder = located(path, options.get("revision"))
         checkpoint = _Checkpoint(folder, options.get("adapter_path"))
         for layer in layers:
-            _keep_share(layer, group, checkpoint)
+            _read_share(layer, wholes.pop(0), checkpoint)
+    if group.size() > 1:
         swap(model, PartialModel)
         _guard_mlx_lm_saving()
     read_weights(model)
@@ -108,20 +115,31 @@ class _Checkpoint:
         return mx.array(data).view(whole.dtype).reshape(shape)
 
 
-def _keep_share(layer: Layer, group: mx.distributed.Group, checkpoint: _Checkpoint) -> None:
+def _keep_share(layer: Layer, group: mx.distributed.Group) -> list[dict[str, mx.array]]:
+    """Reads nothing. Gives each projection's arrays for the whole layer."""
+    wholes = [dict(base) for base in layer.leaves]
     module, count = layer.module, layer.leaves[0]["weight"].shape[0]
     own = share_of(count, group.rank(), group.size())
     local_ids = [expert - own.start if expert in own else -1 for expert in range(count)]
     share = Share(group, own, mx.array(local_ids))
     for name, base in zip(layer.formula.names, layer.leaves, strict=True):
         for key in list(base):
-            base[key] = checkpoint.rows(f"{layer.path}.{name}.{key}", base[key], share.rows)
-        mx.eval(base.parameters())
+            dict.__setitem__(base, key, base[key][share.rows.start : share.rows.stop])
         share.adopt(module[name])
     if not isinstance(module, experts.Experts):
         swap(module, experts.mixin_for(layer.formula))
     module._share = share
     _partial_layers[id(module)] = module
+    return wholes
+
+
+def _read_share(layer: Layer, wholes: list[dict[str, mx.array]], checkpoint: _Checkpoint) -> None:
+    for name, base in zip(layer.formula.names, layer.leaves, strict=True):
+        for key, whole in wholes.pop(0).items():
+            rows = checkpoint.rows(f"{layer.path}.{name}.{key}", whole, layer.module._share.rows)
+            dict.__setitem__(base, key, rows)
+        del whole
+        mx.eval(base.parameters())
 
 
 @functools.cache

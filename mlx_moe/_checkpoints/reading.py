@@ -9,6 +9,7 @@ import mlx.core as mx
 from mlx.utils import tree_flatten
 from tqdm import tqdm
 
+from mlx_moe import _ext
 from mlx_moe._checkpoints import published, schemes
 from mlx_moe._checkpoints.contents import has_its_own_layout
 from mlx_moe._checkpoints.files import CheckpointError, Tensor, check_experts_agree, tensors_in
@@ -80,7 +81,8 @@ def _unquantized(config: Config) -> Config:
 
 def read_weights(model: Module) -> None:
     """An array at a time, so that what is read only to be rearranged is soon let go."""
-    arrays: list[mx.array] = list(dict(tree_flatten(model.parameters(), destination={})).values())
+    parameters: dict[str, mx.array] = dict(tree_flatten(model.parameters(), destination={}))
+    arrays = [array for array in parameters.values() if not _ext.is_on_disk(array)]
     total = sum(array.nbytes for array in arrays)
     with tqdm(
         desc="mlx_moe: loading", total=total, unit="B", unit_scale=True, leave=False, disable=None

@@ -7,7 +7,7 @@ from typing import Any
 import mlx.core as mx
 import mlx.nn as nn
 
-from mlx_moe import _engines
+from mlx_moe import _engines, _ext
 from mlx_moe._models import adapters, experts, projections, styles
 from mlx_moe._models.formula import Formula, recognised
 from mlx_moe._models.swap import Module, class_name
@@ -39,6 +39,10 @@ class Layer:
     @property
     def has_lora(self) -> bool:
         return any(projections.is_lora(self.module[name]) for name in self.formula.names)
+
+    @property
+    def is_on_disk(self) -> bool:
+        return any(_ext.is_on_disk(leaf["weight"]) for leaf in self.leaves)
 
     @property
     def site(self) -> adapters.Site | None:

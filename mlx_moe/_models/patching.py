@@ -10,7 +10,8 @@ from mlx_moe._models.layers import Layer, expert_layers, other_experts
 from mlx_moe._models.projections import PatchedProjection
 from mlx_moe._models.report import Report
 from mlx_moe._models.swap import KEPT_BY_PATCH, Module, class_name, restore, swap
-from mlx_moe._tuning import tuner
+from mlx_moe._tuning import cache, tuner
+from mlx_moe._tuning.winners import Winners
 
 
 def patch(
@@ -49,7 +50,12 @@ def patch(
         for layer in whole
     ]
     tunable = [layer for layer in whole if not layer.why_unfused() and tune is not False]
-    found = tuner.winners_for(model, tunable, tune)
+    is_on_disk = any(layer.is_on_disk for layer in layers)
+    if is_on_disk and tune:
+        raise ValueError("patch: experts that stay on disk cannot be timed. Run `mlx-moe tune`")
+    found = (
+        _cached_winners(model, tunable) if is_on_disk else tuner.winners_for(model, tunable, tune)
+    )
     winners = {layer.path: won for layer, won in zip(tunable, found, strict=True)}
     others = dense_layers.layers_of(model) if (served or dense) and dense_layers.is_on_cpu() else {}
 
@@ -70,6 +76,14 @@ def patch(
         if dense or dense_layers.is_quantized(module):
             dense_layers.patch(module)
     return status(model)
+
+
+def _cached_winners(model: Module, layers: list[Layer]) -> list[Winners | None]:
+    """Those that the resident model would take, unless stock is one: it cannot read the disk."""
+    if _engines.current() is not None:
+        return [None] * len(layers)
+    found = [(p, cache.read(p.name, p.space)) for p in tuner.problems(model, layers)]
+    return [p.winners(won) if won and "stock" not in won.values() else None for p, won in found]
 
 
 def _router_verdict(layer: Layer, checked: dict[Hashable, probe.Verdict]) -> probe.Verdict:
@@ -96,6 +110,11 @@ def unpatch(model: Module) -> None:
     layers = expert_layers(model)
     if any(getattr(layer.module, "_share", None) for layer in layers):
         raise ValueError("unpatch: this rank holds only its share of the experts, as stock cannot")
+    if any(layer.is_on_disk for layer in layers):
+        raise ValueError(
+            "unpatch: the experts stay on disk, where stock cannot read them. Load the model with"
+            " expert_memory=None"
+        )
     for module in model.modules():
         if isinstance(module, Experts) or dense_layers.is_patched(module):
             for name in KEPT_BY_PATCH:
@@ -107,6 +126,8 @@ def status(model: Module) -> Report:
     """What is running now, which LoRA, fusing or quantizing may have changed since `patch`."""
     report = Report(_engines.resolve(None)[0][0].name)
     layers = expert_layers(model)
+    if expert_cache := vars(model).get("_expert_cache"):
+        report.cache = expert_cache.report()
     if origin := vars(model).get("_origin"):
         report.layout, report.unapplied = origin.layout, origin.unapplied
         report.widened = origin.widened

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from mlx_moe._checkpoints.files import Tensor
+from mlx_moe._streaming.cache import CacheReport
 
 
 class Extent(NamedTuple):
@@ -55,6 +56,8 @@ class Report:
     unapplied: list[str] = field(default_factory=list)
     # Parameters, never experts, that had to be dequantized.
     widened: list[str] = field(default_factory=list)
+    # None unless the experts stay on disk.
+    cache: CacheReport | None = None
 
     def summary(self) -> str:
         """One line."""
@@ -98,4 +101,4 @@ class Report:
             for note, (first, *others) in by_note.items():
                 more = f" and {len(others)} more" if others else ""
                 lines.append(f"  {title}: {first}{more}: {note}")
-        return "\n".join(lines)
+        return "\n".join(lines + ([str(self.cache)] if self.cache else []))

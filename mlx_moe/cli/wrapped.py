@@ -13,9 +13,12 @@ import mlx.core as mx
 from mlx_moe._checkpoints.hook import installed
 from mlx_moe._checkpoints.locating import located, mlx_lm_module
 from mlx_moe._checkpoints.parallel import load_expert_parallel
+from mlx_moe._checkpoints.settling import reporting_caches
 from mlx_moe._models.encoded import dequantize_encoded
 from mlx_moe._models.patching import patch, status
 from mlx_moe._models.share import wait_for_ranks
+from mlx_moe._streaming.sizes import budget_of
+from mlx_moe.cli.flags import add_expert_memory
 from mlx_moe.cli.parallel_lora import in_step
 from mlx_moe.cli.serving import ending_on_failure
 
@@ -26,6 +29,8 @@ _SPLITTING = ("generate", "chat", "serve", "lora", "benchmark", "perplexity")
 _AVERAGING = ("lora", "dwq")
 # They would pass over a layer that is not a plain one of MLX's.
 _CALIBRATING = ("awq", "gptq", "dynamic_quant")
+# They train or save, for which the experts have to be in memory.
+_CHANGING = ("lora", "fuse", "convert", "dwq", *_CALIBRATING)
 
 
 def _parser(command: str) -> argparse.ArgumentParser:
@@ -33,9 +38,10 @@ def _parser(command: str) -> argparse.ArgumentParser:
         f"mlx-moe {command}", usage=argparse.SUPPRESS, add_help=False, allow_abbrev=False
     )
     parser.set_defaults(expert_parallel=False)
+    own = parser.add_argument_group("options of mlx-moe")
+    add_expert_memory(own)
     if command not in _SPLITTING:
         return parser
-    own = parser.add_argument_group("options of mlx-moe")
     own.add_argument(
         "--expert-parallel",
         action="store_true",
@@ -85,6 +91,10 @@ def _for_calibration(model: Any) -> None:
     patch(dequantize_encoded(model), tune=False, dense=True)
 
 
+def _refuse_changing(*_: Any, **__: Any) -> None:
+    raise ValueError("experts that stay on disk cannot be trained or saved: drop --expert-memory")
+
+
 def _split_experts(stack: contextlib.ExitStack, command: str, module: Any) -> None:
     group = mx.distributed.init()
     for name in vars(module).keys() & {"load", "sharded_load"}:
@@ -106,7 +116,16 @@ def main(command: str, module_name: str, argv: list[str]) -> int:
     else:
         _check(theirs, own.expert_parallel)
 
-    with installed(), contextlib.ExitStack() as stack:
+    budget = budget_of(own.expert_memory)
+    if command in _CHANGING and budget == "auto":
+        budget = None
+    if command in _CHANGING and command != "lora" and budget is not None:
+        _refuse_changing()
+
+    with installed(budget), reporting_caches(), contextlib.ExitStack() as stack:
+        if command == "lora" and budget is not None:
+            # Testing an adapter works. A config file can ask for training, as the flag can.
+            stack.enter_context(mock.patch.object(module, "train_model", _refuse_changing))
         if own.expert_parallel:
             _split_experts(stack, command, module)
         elif command in _AVERAGING:

@@ -59,7 +59,7 @@ def test_run_hooks_a_library_that_is_imported_later_and_in_a_child(tmp_path):
 
 
 def test_run_with_a_script_and_with_bad_input(tmp_path, capsys, monkeypatch):
-    monkeypatch.setattr("mlx_moe.cli.run._install_everywhere", lambda: None)
+    monkeypatch.setattr("mlx_moe.cli.run._install_everywhere", lambda _: None)
     monkeypatch.setattr("sys.argv", [])
     monkeypatch.setattr("sys.path", list(sys.path))
     (tmp_path / "script.py").write_text("import sys; print(sys.argv[1:]); 1 / 0")

@@ -184,6 +184,22 @@ def test_a_gate_and_up_that_the_architecture_joins(layout, tmp_path):
     tiny.assert_same_logits(*results)
 
 
+@pytest.mark.parametrize("layout", ["fp8", "modelopt"])
+def test_a_joined_gate_and_up_can_stay_on_disk(layout, tmp_path):
+    config = tiny_vlm.text_config("laguna") | {"moe_intermediate_size": 128}
+    source = published(tmp_path / "plain", config, one_by_one)
+    packed = layouts.quantized(source, tmp_path, layout, only=re.compile(r"\.experts\."))[0]
+    results = []
+    for budget in (None, "150k", "1G"):
+        with installed(budget):
+            model = load_model(packed)
+        results.append(bytes(tiny_vlm.logits(model, layouts.batch())))
+        assert budget is None or mlx_moe.status(model).cache.misses
+    assert results[0] == results[1] == results[2]
+    with pytest.raises(ValueError, match="expert_memory=None"):
+        save_weights(tmp_path / "saved", model)
+
+
 def test_load_finds_an_architecture_that_only_mlx_vlm_has(checkpoint, tmp_path):
     config = tiny_vlm.text_config("kolibri1")
     model = built(config)

@@ -123,6 +123,15 @@ def test_layers_of_other_sizes_take_turns_in_one_pool(rng, tmp_path):
         assert store.resident_bytes <= 6 * layers[0].expert_bytes
 
 
+def test_a_pool_that_is_smaller_than_one_tokens_needs_still_has_hits(layer, rng):
+    store = _ext.Store()
+    arena = store.arena(9 * layer.expert_bytes)
+    layers, inputs = [layer.add_to(store, arena) for _ in range(4)], layer.inputs(rng, 1)
+    for streamed in 10 * layers:
+        layer.assert_same(streamed, *inputs)
+    assert store.hits > store.misses
+
+
 def chained(weights, steps, evaluate=mx.async_eval):
     """Each step is queued while the last is still running, and no step waits for another."""
     results = []
