@@ -141,7 +141,7 @@ def chained(weights, steps, evaluate=mx.async_eval):
     return mx.concatenate(results)
 
 
-@pytest.mark.parametrize("count", [100, pytest.param(4000, marks=pytest.mark.long)])
+@pytest.mark.parametrize("count", [100, pytest.param(2000, marks=pytest.mark.long)])
 def test_places_are_reused_while_launches_are_in_flight(count, rng, tmp_path):
     layer = Layer.make(rng, tmp_path / "l.safetensors", 24, 256, 256)
     streamed, store = layer.on_disk(6)

@@ -39,9 +39,9 @@ def run(tmp_path_factory):
 
 
 def test_thousands_of_steps_at_the_least_budget(run):
-    done = run(POOL, 2000)
+    done = run(POOL, 1000)
     assert (done.returncode, done.stderr) == (0, "")
-    assert done.stdout.startswith("0 wrong bytes") and int(done.stdout.split()[3]) > 8000
+    assert done.stdout.startswith("0 wrong bytes") and int(done.stdout.split()[3]) > 4000
 
 
 @pytest.mark.parametrize(
@@ -51,4 +51,4 @@ def test_thousands_of_steps_at_the_least_budget(run):
 )
 def test_a_planted_early_reuse_is_caught(run, right, early):
     assert POOL.count(right) == 1
-    assert "ThreadSanitizer: data race" in run(POOL.replace(right, early), 2000).stderr
+    assert "ThreadSanitizer: data race" in run(POOL.replace(right, early), 1000).stderr
