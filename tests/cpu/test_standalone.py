@@ -49,7 +49,7 @@ def sanitized(tmp_path_factory):
     return build(tmp_path_factory.mktemp("sanitized"), f"-Og {SANITIZERS}")
 
 
-def test_products_under_sanitizers(sanitized):
+def test_matmuls_under_sanitizers(sanitized):
     report = run(sanitized / "check_matmul", "1000", MLX_MOE_THREADS="3")
     assert report.startswith("1000 of 1000 cases passed")
 
@@ -59,7 +59,7 @@ def test_casts_under_sanitizers(sanitized):
 
 
 @needs_x86_linux
-def test_neon_products_and_casts(tmp_path):
+def test_neon_matmuls_and_casts(tmp_path):
     require(ARM_COMPILER, "qemu-aarch64")
     build(
         tmp_path,

@@ -32,6 +32,12 @@ def paired(format, tile):
     return [(DTYPES[(place // 6 + turn) % 3], ACTIVATIONS[(place + turn) % 6]) for turn in turns]
 
 
+@pytest.fixture
+def affordable(engine, format):
+    if engine.is_simulated and format.bits != 4 and format.group > 32:
+        pytest.skip("the simulator is slow to compile, so it meets larger groups only with 4 bits")
+
+
 def test_the_sweep_has_every_pair():
     tiles = range(3)
     cases = [(f, r, *pair) for f in FORMATS for r in tiles for pair in paired(f, r)]
@@ -42,7 +48,7 @@ def test_the_sweep_has_every_pair():
 
 
 @pytest.mark.parametrize("format", FORMATS, ids=str)
-def test_layer(engine, tile, rng, format):
+def test_layer(affordable, engine, tile, rng, format):
     k = 256 + format.group
     for dtype, activation in paired(format, tile.place if engine.has_tiles else None):
         if not tile.exists(dtype):
@@ -54,7 +60,7 @@ def test_layer(engine, tile, rng, format):
 
 
 @pytest.mark.parametrize("format", FORMATS, ids=str)
-def test_untransposed_matmul(engine, tile, rng, format):
+def test_untransposed_matmul(affordable, engine, tile, rng, format):
     dtype = DTYPES[(FORMATS.index(format) + tile.place) % 3]
     made = problems.weights(rng, (3, 75, 128 + format.group), format, dtype)
     x, ids = problems.normal(rng, 150, 1, 75, dtype=dtype), problems.skewed_ids(rng, 150, 3)
