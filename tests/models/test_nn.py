@@ -27,11 +27,12 @@ def test_layers_take_mlx_lms_weights_and_give_its_results(kind, quantized, token
     x, ids = mx.random.normal((2, tokens, 64)), mx.random.randint(0, 6, (2, tokens, 2))
     weights = mx.random.uniform(shape=ids.shape)
     expected = stock(x, ids)
+    # A class of projection is recognised by running its own code, once in a process.
+    assert mlx_moe.status(ours).patched
     monkeypatch.delattr(mx, "gather_qmm")
     monkeypatch.delattr(mx, "gather_mm")
     tiny.assert_same_logits(ours(x, ids), expected)
     tiny.assert_same_logits(ours(x, ids, weights), (expected * weights[..., None]).sum(-2))
-    assert mlx_moe.status(ours).patched
 
 
 def test_any_callable_can_be_the_activation():
