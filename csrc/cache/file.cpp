@@ -7,7 +7,6 @@
 #include <algorithm>
 #include <atomic>
 #include <cstring>
-#include <map>
 #include <string_view>
 #include <system_error>
 
@@ -22,6 +21,9 @@ constexpr int64_t kBlock = 4096;
 constexpr int64_t kReadBytes = 512 << 10;
 constexpr size_t kReaders = 8;
 constexpr int64_t kSamples = 256;
+
+constexpr char kSinceLoading[] =
+    " since the model was loaded. Put the original back, or load the model again";
 
 [[noreturn]] void fail(const std::string& path, const std::string& what) {
   throw std::runtime_error("cannot read experts from " + path + ": " + what);
@@ -38,7 +40,7 @@ File::Version version_of(const struct stat& status) {
   const timespec written = status.st_mtim, changed = status.st_ctim;
 #endif
   const auto nanoseconds = [](timespec time) { return time.tv_sec * 1'000'000'000 + time.tv_nsec; };
-  return {status.st_size, int64_t(status.st_dev), int64_t(status.st_ino), nanoseconds(written),
+  return {status.st_size, nanoseconds(written), int64_t(status.st_dev), int64_t(status.st_ino),
           nanoseconds(changed)};
 }
 
@@ -70,17 +72,23 @@ void on_readers(size_t tasks, const std::function<void(size_t)>& task) {
   if (error) std::rethrow_exception(error);
 }
 
-// Of evenly spaced blocks, the first and the last among them. Hashing it all would read it all.
-size_t fingerprint_of(const File::Handle& handle) {
-  const int64_t size = handle.version[0], blocks = (size + kBlock - 1) / kBlock;
-  std::vector<size_t> hashes(std::min(blocks, kSamples));
-  on_readers(hashes.size(), [&](size_t index) {
-    const int64_t offset = (blocks - 1) * index / std::max<size_t>(hashes.size() - 1, 1) * kBlock;
-    const size_t length = std::min(kBlock, size - offset);
-    hashes[index] = std::hash<std::string_view>()({handle.read(offset, length), length});
-  });
-  return std::hash<std::string_view>()(
-      {reinterpret_cast<const char*>(hashes.data()), hashes.size() * sizeof(size_t)});
+// Fletcher's sums, in lanes. It has to keep up with the disk on a fraction of a core, which
+// std::hash does not.
+uint64_t checksum_of(const char* bytes, int64_t length) {
+  using Lanes = uint64_t __attribute__((vector_size(64)));
+  Lanes sums{}, sums_of_sums{}, words{};
+  const int64_t whole = length - length % sizeof(Lanes);
+  for (int64_t at = 0; at < whole; at += sizeof(Lanes)) {
+    std::memcpy(&words, bytes + at, sizeof(Lanes));
+    // Without the shift, two changes to the top bit of a lane could cancel.
+    sums += words ^ words >> 32;
+    sums_of_sums += sums;
+  }
+  const auto hash = [](const void* start, size_t size) {
+    return std::hash<std::string_view>()({static_cast<const char*>(start), size});
+  };
+  const Lanes both[2] = {sums, sums_of_sums};
+  return hash(both, sizeof(both)) ^ hash(bytes + whole, length - whole);
 }
 
 // Cuts a read into those that fit a reader's buffer.
@@ -142,21 +150,73 @@ const char* File::Handle::read(int64_t offset, int64_t length) const {
   return buffer->bytes + (offset - start);
 }
 
+bool File::Handle::is_intact() const {
+  struct stat status;
+  return fstat(descriptor, &status) == 0 && version_of(status).has_the_bytes_of(version);
+}
+
+// The samples are evenly spaced blocks, the first and the last among them.
 File::File(std::string path)
     : path_(std::move(path)),
       handle_(std::make_shared<Handle>(path_)),
-      size_(handle_->version[0]),
-      fingerprint_(fingerprint_of(*handle_)) {}
+      first_(handle_->version),
+      at_path_(first_) {
+  const int64_t blocks = (first_.size + kBlock - 1) / kBlock;
+  std::vector<std::pair<Range, uint64_t>> samples(std::min(blocks, kSamples));
+  on_readers(samples.size(), [&](size_t index) {
+    const int64_t offset = (blocks - 1) * index / std::max<size_t>(samples.size() - 1, 1) * kBlock;
+    const int64_t length = std::min(kBlock, first_.size - offset);
+    samples[index] = {{offset, length}, checksum_of(handle_->read(offset, length), length)};
+  });
+  samples_.insert(samples.begin(), samples.end());
+}
+
+bool File::agrees(const Handle& handle, const Checksums& known) {
+  const std::vector<std::pair<Range, uint64_t>> ranges(known.begin(), known.end());
+  std::atomic<bool> is_same = true;
+  on_readers(ranges.size(), [&](size_t index) {
+    const auto [offset, length] = ranges[index].first;
+    if (is_same && checksum_of(handle.read(offset, length), length) != ranges[index].second) {
+      is_same = false;
+    }
+  });
+  return is_same;
+}
+
+// The old bytes are gone, and nothing can vouch for those that were never read. So a write is taken
+// for a repair only once the user has been told of damage, and if all that is known still holds.
+void File::check_rewritten(const Handle& handle) {
+  const bool is_a_repair = refused_ && !handle.version.has_the_bytes_of(*refused_);
+  if (!is_a_repair && !handle.version.has_the_bytes_of(first_)) {
+    fail(path_, std::string("it has been written to") + kSinceLoading);
+  }
+  if (!agrees(handle, read_so_far_)) fail(path_, std::string("it has changed") + kSinceLoading);
+}
 
 std::shared_ptr<const File::Handle> File::open() {
   const std::lock_guard lock(mutex_);
-  if (version_at(path_) == handle_->version) return handle_;
-  const auto handle = std::make_shared<Handle>(path_);
-  if (handle->version[0] < size_) fail(path_, "it has been cut short since the model was loaded");
-  if (handle->version[0] != size_ || fingerprint_of(*handle) != fingerprint_) {
-    fail(path_, "it has changed since the model was loaded. Put it back, or load the model again");
+  Version now{};
+  try {
+    now = version_at(path_);
+    if (now == at_path_ && handle_->is_intact()) return handle_;
+    const auto handle = std::make_shared<Handle>(path_);
+    now = handle->version;
+    if (now.size < first_.size) fail(path_, std::string("it has been cut short") + kSinceLoading);
+    if (now.size != first_.size || !agrees(*handle, samples_)) {
+      fail(path_, std::string("it has changed") + kSinceLoading);
+    }
+    // Where another file has taken its name, the old one is still open.
+    if (!handle_->is_intact()) {
+      check_rewritten(*handle);
+      handle_ = handle;
+    }
+  } catch (const std::runtime_error&) {
+    if (!refused_) refused_ = now;
+    throw;
   }
-  return handle_ = handle;
+  at_path_ = now;
+  refused_.reset();
+  return handle_;
 }
 
 void read_all(std::span<const Read> reads) {
@@ -166,15 +226,31 @@ void read_all(std::span<const Read> reads) {
     if (auto& handle = handles[read.from.file]; !handle) handle = read.from.file->open();
     append_pieces(pieces, read);
   }
-  on_readers(pieces.size(), [&](size_t index) {
+  std::vector<std::pair<File::Range, std::optional<uint64_t>>> news(pieces.size());
+  const auto read_piece = [&](size_t index) {
     const auto [file, offset, length, count, stride] = pieces[index].from;
-    const char* bytes = handles.at(file)->read(offset, (count - 1) * stride + length);
+    const File::Range range{offset, (count - 1) * stride + length};
+    const char* bytes = handles.at(file)->read(offset, range.second);
     for (int64_t run = 0; run < count; run++) {
       std::memcpy(pieces[index].to + run * length, bytes + run * stride, length);
     }
-  });
-  for (const auto& [_, handle] : handles) {
-    if (version_at(handle->path) != handle->version) fail(handle->path, "it is being changed");
+    if (std::lock_guard lock(file->mutex_); file->read_so_far_.contains(range)) return;
+    news[index] = {range, checksum_of(bytes, range.second)};
+  };
+  try {
+    on_readers(pieces.size(), read_piece);
+    for (const auto& [_, handle] : handles) {
+      if (!handle->is_intact()) fail(handle->path, "it is being changed");
+    }
+  } catch (const std::runtime_error&) {
+    // A file has to learn of its damage, or it would refuse the repair.
+    for (const auto& [file, _] : handles) file->open();
+    throw;
+  }
+  for (size_t index = 0; index < pieces.size(); index++) {
+    const auto& [range, checksum] = news[index];
+    File& file = *pieces[index].from.file;
+    if (std::lock_guard lock(file.mutex_); checksum) file.read_so_far_.emplace(range, *checksum);
   }
 }
 

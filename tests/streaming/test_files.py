@@ -101,6 +101,61 @@ def test_a_damaged_file_is_named_and_can_be_put_back(damage, places, layer, rng)
     layer.assert_same(streamed, *inputs)
 
 
+@pytest.fixture
+def large(rng, tmp_path):
+    """Most of its blocks lie between those that are sampled as it is opened."""
+    return Layer.make(rng, tmp_path / "large.safetensors", 16, 512, 512)
+
+
+def edit(layer, expert):
+    """The file's bytes with one bit of an expert changed, in a block that is not sampled."""
+    data = bytearray(layer.file.read_bytes())
+    start = data.index(bytes(mx.contiguous(layer.resident["up"].weight[expert])))
+    last = (len(data) - 1) // 4096
+    sampled = {last * index // 255 for index in range(256)}
+    data[next(at for at in range(start, len(data), 4096) if at // 4096 not in sampled)] ^= 1
+    return data
+
+
+def call_with(layer, expert):
+    return mx.ones((1, layer.resident["down"].weight.shape[1])), mx.array([[expert]]), None
+
+
+def test_one_bit_of_an_unread_expert_is_not_edited_in_silence(large):
+    (streamed, _), original = large.on_disk(6), large.file.read_bytes()
+    large.file.write_bytes(edit(large, 3))
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="has been written to"):
+            mx.eval(mlx_moe.expert_mlp(*call_with(large, 3), **streamed))
+    large.file.write_bytes(original)
+    large.assert_same(streamed, *call_with(large, 3))
+
+
+def test_a_repair_has_to_hold_every_expert_that_was_read(large):
+    (streamed, _), original, edited = large.on_disk(6), large.file.read_bytes(), edit(large, 3)
+    large.assert_same(streamed, *call_with(large, 3))
+    for data, why in ((original[:9], "cut short"), (edited, "has changed")):
+        large.file.write_bytes(data)
+        with pytest.raises(RuntimeError, match=why):
+            mx.eval(mlx_moe.expert_mlp(*call_with(large, 4), **streamed))
+    large.file.write_bytes(original)
+    large.assert_same(streamed, *call_with(large, 4))
+
+
+def test_an_edited_copy_that_takes_the_files_name_is_not_read(large):
+    (streamed, _), other = large.on_disk(6), large.file.with_name("other")
+    other.write_bytes(edit(large, 3))
+    other.replace(large.file)
+    large.assert_same(streamed, *call_with(large, 3))
+
+
+def test_a_file_may_be_moved_back_or_get_other_permissions(large):
+    streamed, _ = large.on_disk(6)
+    large.file.rename(large.file.with_name("away")).rename(large.file)
+    large.file.chmod(0o444)
+    large.assert_same(streamed, *call_with(large, 3))
+
+
 def cached_bytes(file):
     pages = np.zeros(-(-file.stat().st_size // mmap.PAGESIZE), np.uint8)
     mapped = np.memmap(file, np.uint8, "r")
