@@ -3,6 +3,7 @@
 import argparse
 import os
 from collections.abc import Iterator
+from typing import Any
 
 import mlx.core as mx
 from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchGLU
@@ -13,13 +14,18 @@ from mlx_moe._bench.machine import Limits
 from mlx_moe._bench.timing import seconds_per_call
 
 
-def mlx_lm_layer(layer: Layer) -> LayerCall:
+def mlx_lm_module(layer: Layer) -> Any:
     module = SwitchGLU(128, 128, 1)
     for side in ("gate", "up", "down"):
         given = getattr(layer, side)
         own = QuantizedSwitchLinear(128, 1, 1, False, given.group_size, given.bits, given.mode)
         own.weight, own.scales, own.biases = given.weight, given.scales, given.biases
         module[f"{side}_proj"] = own
+    return module
+
+
+def mlx_lm_layer(layer: Layer) -> LayerCall:
+    module = mlx_lm_module(layer)
     return lambda x, ids, weights: (module(x, ids) * weights[..., None]).sum(-2)
 
 

@@ -12,13 +12,14 @@ import layer
 import mlx.core as mx
 import routing
 import steps
+import training
 import unquantized
 from report import Row, draw_chart, print_row
 
 from mlx_moe._bench.layers import MODELS
 from mlx_moe._bench.machine import describe, measure_limits
 
-SUITES = ("layer", "steps", "formats", "unquantized", "routing", "fp8")
+SUITES = ("layer", "steps", "formats", "unquantized", "training", "routing", "fp8")
 HERE = Path(__file__).parent
 
 
@@ -67,6 +68,7 @@ def main() -> int:
         "steps": steps.rows(options, limits),
         "formats": formats.rows(options),
         "unquantized": unquantized.rows(options),
+        "training": training.rows(options),
         "routing": routing.rows(options, limits),
     }
     options.out.mkdir(parents=True, exist_ok=True)

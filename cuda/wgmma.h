@@ -209,19 +209,27 @@ struct WgmmaLoop {
       const int holder = i / 2 % 4 * 8 + lane % 4 * 2 + i % 2;
       const int row = __shfl_sync(~0u, out_rows[i / 8], holder);
       const float factor = P::kHasRowScales ? __shfl_sync(~0u, factors[i / 8], holder) : 1.0f;
-      const float upper = first.of(sums[i / 2 * 4 + i % 2]) * factor;
-      const float lower = second.of(sums[i / 2 * 4 + i % 2 + 2]) * factor;
+      float upper = first.of(sums[i / 2 * 4 + i % 2]);
+      float lower = second.of(sums[i / 2 * 4 + i % 2 + 2]);
+      if constexpr (P::kHasLora) {
+        const int own = column - tile.first_column;
+        upper = tile.with_lora(upper, true, max(row, 0), own);
+        lower = tile.with_lora(lower, false, max(row, 0), own + !P::kGated);
+      }
+      upper *= factor;
+      lower *= factor;
       struct alignas(2 * sizeof(Out)) Two {
         Out left, right;
       } const pair{P::template output<QuickMath>(upper, P::kGated ? lower : upper, tile.activation),
                    P::template output<QuickMath>(lower, lower, tile.activation)};
-      Out* to = hopper::strided(out, row, tile.N);
+      Out* to = hopper::strided(out, row, P::out_width(tile.N));
       const bool stores = row >= 0 && column <= last;
       if constexpr (!P::kGated && EvenColumns) {
         if (stores) *reinterpret_cast<Two*>(to) = pair;
       } else {
         if (stores) to[0] = pair.left;
         if (!P::kGated && stores && column < last) to[1] = pair.right;
+        if (P::kKeepsBoth && stores) to[tile.N] = pair.right;
       }
     }
   }

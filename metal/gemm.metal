@@ -6,10 +6,10 @@
 namespace moe {
 
 template <typename P, typename Loop>
-[[kernel]] void gemm(MOE_MATMUL_OPERANDS(typename P::X), const device RowTile* table [[buffer(14)]],
-                     const device uchar* row_scales [[buffer(15)]],
-                     device typename P::Out* out [[buffer(16)]],
-                     const constant GemmParams& params [[buffer(17)]],
+[[kernel]] void gemm(MOE_MATMUL_OPERANDS(typename P::X), const device RowTile* table [[buffer(18)]],
+                     const device uchar* row_scales [[buffer(19)]],
+                     device typename P::Out* out [[buffer(20)]],
+                     const constant GemmParams& params [[buffer(21)]],
                      uint3 group [[threadgroup_position_in_grid]],
                      uint simd [[simdgroup_index_in_threadgroup]],
                      uint lane [[thread_index_in_simdgroup]]) {
@@ -21,7 +21,9 @@ template <typename P, typename Loop>
   const MatmulParams p = params.matmul;
   const Schedule schedule{Slots{ids, source_ids, expert_map, p.slots}, table, params.row_tiles,
                           params.segment, params.band};
-  const Job<P> job{x, out, row_scales, schedule, MOE_PROJECTION(up, p), MOE_PROJECTION(gate, p), p};
+  const Job<P> job{
+      x, out, row_scales, schedule, MOE_PROJECTION(up, p), MOE_PROJECTION(gate, p), MOE_ADAPTERS(p),
+      p};
   if constexpr (Loop::kIsPersistent) {
     Loop::run(job, int(simd), int(lane));
   } else {
@@ -32,9 +34,11 @@ template <typename P, typename Loop>
     if (position < sweepers) {
       job.zero_dropped_slots(int(position) * kSimds + int(simd), sweepers * kSimds, int(lane));
     }
+    const Quotient split = divided(position, params.parts);
     const TilePlace place =
-        schedule.template place<kBM, Loop::kRowStep, Loop::kBN / P::kProjections>(position, p.N);
-    if (place.expert < 0) return;
+        schedule.template place<kBM, Loop::kRowStep, Loop::kBN / P::kProjections>(
+            split.whole, p.N, params.parts, split.rest);
+    if (place.rows <= 0) return;
 
     for (int row = int(simd * kSimdSize + lane); row < kBM; row += Loop::kThreads) {
       const int slot = schedule.slot(place.first_row + min(row, place.rows - 1));

@@ -7,9 +7,9 @@ namespace moe {
 // A threadgroup computes kRowsPerSimd weight rows' worth of one output row.
 template <typename P>
 [[kernel]] void gemv(MOE_MATMUL_OPERANDS(typename P::X),
-                     const device uchar* row_scales [[buffer(14)]],
-                     device typename P::Out* out [[buffer(15)]],
-                     const constant GemvParams& params [[buffer(16)]],
+                     const device uchar* row_scales [[buffer(18)]],
+                     device typename P::Out* out [[buffer(19)]],
+                     const constant GemvParams& params [[buffer(20)]],
                      uint3 group [[threadgroup_position_in_grid]],
                      uint simd [[simdgroup_index_in_threadgroup]],
                      uint lane [[thread_index_in_simdgroup]]) {
@@ -19,6 +19,7 @@ template <typename P>
 
   const MatmulParams p = params.matmul;
   const Slots slots{ids, source_ids, expert_map, p.slots};
+  const Adapters adapters = MOE_ADAPTERS(p);
   // Neighbouring threadgroups take the same columns, so tokens that share an expert find it in
   // cache.
   const Quotient place = divided(flat_position(group), p.slots.count / p.slots_per_output);
@@ -46,7 +47,12 @@ template <typename P>
     MOE_UNROLL
     for (int r = 0; r < kRowsPerLane; r++) {
       const Finish finish = own.finish(min(lane_column + r, p.N - 1));
-      totals[r] += row_scale * finish.share(dots.sums[0][r], adds_bias);
+      float share = finish.share(dots.sums[0][r], adds_bias);
+      if (P::kHasLora && adds_bias) {
+        share = P::with_lora(share, adapters, Lane::takes_gate(int(lane)), adapters.expert(slot),
+                             slot, lane_column + r);
+      }
+      totals[r] += row_scale * share;
     }
   }
 
@@ -66,7 +72,7 @@ template <typename P>
     up_sum += shares[s * kRowsPerSimd + int(lane)];
     if (P::kGated) gate_sum += shares[s * kRowsPerSimd + kColumns + int(lane)];
   }
-  out[long(output) * p.N + column] = P::output(gate_sum, up_sum, p.activation);
+  P::write(out + long(output) * P::out_width(p.N) + column, p.N, gate_sum, up_sum, p.activation);
 }
 
 }  // namespace moe

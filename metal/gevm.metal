@@ -8,9 +8,9 @@ namespace moe {
 // the other lanes and SIMD groups split K.
 template <typename P>
 [[kernel]] void gevm(MOE_MATMUL_OPERANDS(typename P::X),
-                     const device uchar* row_scales [[buffer(14)]],
-                     device typename P::Out* out [[buffer(15)]],
-                     const constant GemvParams& params [[buffer(16)]],
+                     const device uchar* row_scales [[buffer(18)]],
+                     device typename P::Out* out [[buffer(19)]],
+                     const constant GemvParams& params [[buffer(20)]],
                      uint3 group [[threadgroup_position_in_grid]],
                      uint simd [[simdgroup_index_in_threadgroup]],
                      uint lane [[thread_index_in_simdgroup]]) {
@@ -21,6 +21,7 @@ template <typename P>
 
   const MatmulParams p = params.matmul;
   const Slots slots{ids, source_ids, expert_map, p.slots};
+  const Adapters adapters = MOE_ADAPTERS(p);
   const Quotient place = divided(flat_position(group), ceil_div(p.N, kGevmColumns));
   if (place.whole >= p.slots.count) return;
   const int slot = int(place.whole);
@@ -59,6 +60,8 @@ template <typename P>
     float sum = 0.0f;
     for (int s = 0; s < params.split_k; s++) sum += shares[s * kGevmColumns + c];
     if (expert >= 0) sum = matrix.finish(column).of(sum);
+    if (P::kHasLora && expert >= 0)
+      sum = P::with_lora(sum, adapters, false, adapters.expert(slot), slot, column);
     out[place.whole * p.N + column] = P::output(0.0f, sum, p.activation);
   }
 }

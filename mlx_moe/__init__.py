@@ -15,7 +15,7 @@ from mlx_moe._ops.permute import permute, unpermute
 from mlx_moe._ops.route import route
 from mlx_moe._ops.scaled_mm import scaled_mm
 from mlx_moe._ops.sort import Routing, align_block_size, sort_chunks, sort_experts, sort_mask
-from mlx_moe._weights import ExpertWeights
+from mlx_moe._weights import ExpertWeights, LoRA
 
 if TYPE_CHECKING:
     from mlx_moe._checkpoints.hook import install
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Activation",
     "ExpertWeights",
+    "LoRA",
     "PreshuffledScales",
     "Routing",
     "align_block_size",

@@ -82,4 +82,4 @@ class Op:
 
 
 # The other ops have one configuration on each engine.
-_PLANNED_OPS = ("expert_mlp", "gather_qmm", "scaled_mm", "sort_experts")
+_PLANNED_OPS = ("expert_mlp", "expert_mlp_gradient", "gather_qmm", "scaled_mm", "sort_experts")

@@ -446,6 +446,81 @@ def expert_mlp(
     dtype: mlx.core.Dtype | None,
     fp8_activations: bool,
 ) -> list[mlx.core.array]: ...
+def validate_expert_mlp_gradient(
+    engine: Engine,
+    stream: mlx.core.Stream
+    | mlx.core.ThreadLocalStream
+    | mlx.core.Device
+    | mlx.core.DeviceType
+    | None,
+    x: mlx.core.array,
+    ids: mlx.core.array,
+    weights: mlx.core.array | None,
+    gate: mlx_moe._weights.ExpertWeights | None,
+    up: mlx_moe._weights.ExpertWeights,
+    down: mlx_moe._weights.ExpertWeights,
+    activation: tuple[int, float, float],
+    expert_map: mlx.core.array | None,
+    dtype: mlx.core.Dtype | None,
+    fp8_activations: bool,
+    cotangent: mlx.core.array,
+    table: mlx.core.array | None,
+    tile_rows: int,
+) -> None: ...
+def plan_expert_mlp_gradient(
+    engine: Engine,
+    stream: mlx.core.Stream
+    | mlx.core.ThreadLocalStream
+    | mlx.core.Device
+    | mlx.core.DeviceType
+    | None,
+    x: mlx.core.array,
+    ids: mlx.core.array,
+    weights: mlx.core.array | None,
+    gate: mlx_moe._weights.ExpertWeights | None,
+    up: mlx_moe._weights.ExpertWeights,
+    down: mlx_moe._weights.ExpertWeights,
+    activation: tuple[int, float, float],
+    expert_map: mlx.core.array | None,
+    dtype: mlx.core.Dtype | None,
+    fp8_activations: bool,
+    cotangent: mlx.core.array,
+    table: mlx.core.array | None,
+    tile_rows: int,
+) -> Planned: ...
+def expert_mlp_gradient(
+    engine: Engine,
+    stream: mlx.core.Stream
+    | mlx.core.ThreadLocalStream
+    | mlx.core.Device
+    | mlx.core.DeviceType
+    | None,
+    x: mlx.core.array,
+    ids: mlx.core.array,
+    weights: mlx.core.array | None,
+    gate: mlx_moe._weights.ExpertWeights | None,
+    up: mlx_moe._weights.ExpertWeights,
+    down: mlx_moe._weights.ExpertWeights,
+    activation: tuple[int, float, float],
+    expert_map: mlx.core.array | None,
+    dtype: mlx.core.Dtype | None,
+    fp8_activations: bool,
+    cotangent: mlx.core.array,
+    table: mlx.core.array | None,
+    tile_rows: int,
+) -> list[mlx.core.array]: ...
+def outer_sums(
+    engine: Engine,
+    stream: mlx.core.Stream
+    | mlx.core.ThreadLocalStream
+    | mlx.core.Device
+    | mlx.core.DeviceType
+    | None,
+    left: mlx.core.array,
+    right: mlx.core.array,
+    ids: mlx.core.array,
+    count: int,
+) -> mlx.core.array: ...
 
 class Score(enum.Enum):
     softmax = 0

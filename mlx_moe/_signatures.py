@@ -9,7 +9,7 @@ from typing import Any
 import mlx.core as mx
 
 from mlx_moe._blocks import checked_block, unwrapped
-from mlx_moe._weights import ExpertWeights
+from mlx_moe._weights import ExpertWeights, LoRA
 
 _ARRAY = "mlx.core.array"
 _FITS = {
@@ -19,6 +19,7 @@ _FITS = {
     "float": lambda value: isinstance(value, int | float),
     "bool": lambda value: isinstance(value, bool),
     "str": lambda value: isinstance(value, str),
+    "LoRA": lambda value: isinstance(value, LoRA),
     "None": lambda value: value is None,
 }
 _WEIGHT_FIELDS = {
@@ -30,7 +31,9 @@ _WEIGHT_FIELDS = {
     "mode": ["str"],
     "bias": [_ARRAY, "None"],
     "global_scale": [_ARRAY, "None"],
+    "lora": ["LoRA", "None"],
 }
+_LORA_FIELDS = {"a": [_ARRAY], "b": [_ARRAY], "scale": ["float"]}
 
 
 @functools.cache
@@ -62,6 +65,8 @@ def _parts(build: Any, arguments: Sequence[Any]) -> Iterator[tuple[str, list[str
         for field, own in _WEIGHT_FIELDS.items():
             given = getattr(value, field)
             yield prefix + field, own, unwrapped(given)[0] if field == "scales" else given
+        for field, own in _LORA_FIELDS.items() if value.lora else ():
+            yield f"{prefix}lora.{field}", own, getattr(value.lora, field)
 
 
 def explain(build: Any, arguments: Sequence[Any]) -> Exception:

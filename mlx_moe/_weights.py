@@ -25,6 +25,14 @@ GLOBAL_SCALE_UNIT = 6 * 448
 _ARRAY_FIELDS = ("weight", "scales", "biases", "bias", "global_scale")
 
 
+class LoRA(NamedTuple):
+    """Adds `scale * b[e] @ a[e] @ x` to a projection. `a` is [E, rank, K] and `b` [E, N, rank]."""
+
+    a: mx.array
+    b: mx.array
+    scale: float = 1.0
+
+
 @dataclass(slots=True, eq=False)
 class ExpertWeights:
     """Arrays in MLX's own layout, held by reference. The op that takes them validates them.
@@ -48,6 +56,7 @@ class ExpertWeights:
     bias: mx.array | None = None
     global_scale: mx.array | None = None
     block: Block | None = None
+    lora: LoRA | None = None
 
     @classmethod
     def from_module(cls, layer: Any) -> "ExpertWeights":
@@ -73,13 +82,15 @@ def weights_of(layer: Any) -> ExpertWeights:
         weights.group_size, weights.bits, weights.mode = layer.group_size, layer.bits, layer.mode
     weights.bias = get("bias")
     weights.global_scale = get("global_scale")
-    weights.block = None
+    weights.block = weights.lora = None
     return weights
 
 
 def named_arrays(weights: ExpertWeights, prefix: str = "") -> dict[str, mx.array]:
     """The arrays that are present, each under `prefix` and its field's name."""
     given = {prefix + name: unwrapped(getattr(weights, name))[0] for name in _ARRAY_FIELDS}
+    if weights.lora is not None:
+        given |= {f"{prefix}lora.a": weights.lora.a, f"{prefix}lora.b": weights.lora.b}
     return {name: array for name, array in given.items() if array is not None}
 
 
@@ -90,6 +101,10 @@ def with_arrays(
     fields: dict[str, Any] = {name: arrays.get(prefix + name) for name in _ARRAY_FIELDS}
     if isinstance(weights.scales, PreshuffledScales):
         fields["scales"] = PreshuffledScales(fields["scales"])
+    if weights.lora is not None:
+        fields["lora"] = weights.lora._replace(
+            a=arrays[f"{prefix}lora.a"], b=arrays[f"{prefix}lora.b"]
+        )
     return replace(weights, **fields)
 
 

@@ -1,5 +1,5 @@
-// The activations, for any value type V that has arithmetic, comparisons, `?:` and a Math with
-// `exp`, `tanh` and `divide`: a float in the shaders, a vector on the CPU.
+// The activations, for any value type V that has arithmetic, comparisons and a Math with `exp`,
+// `tanh` and `divide`: a float in the shaders, a vector on the CPU, and for gradients a Dual.
 #pragma once
 
 #include "portable/language.h"
@@ -19,15 +19,20 @@ struct ActivationParams {
   float limit;  // Where values are clamped, or infinity. situ: up's bound, or infinity.
 };
 
-// Written as comparisons so that NaN passes through, as it does in MLX's minimum and maximum.
+template <typename Condition, typename V>
+MOE_FUNC V choose(Condition condition, V if_true, V if_false) {
+  return condition ? if_true : if_false;
+}
+
+// As in MLX's minimum and maximum, NaN passes through, and the limit itself has no slope.
 template <typename V>
 MOE_FUNC V at_most(V value, float limit) {
-  return value > limit ? V{} + limit : value;
+  return choose(value >= limit, V{} + limit, value);
 }
 
 template <typename V>
 MOE_FUNC V at_least(V value, float limit) {
-  return value < limit ? V{} + limit : value;
+  return choose(value <= limit, V{} + limit, value);
 }
 
 template <typename V>
@@ -40,6 +45,12 @@ template <typename Math, typename V>
 MOE_FUNC V gated_by(V value, V argument) {
   return Math::divide(value, 1.0f + Math::exp(-argument));
 }
+
+template <typename V>
+struct Dual;
+
+template <typename Math, typename V>
+MOE_FUNC Dual<V> gated_by(Dual<V> value, Dual<V> argument);
 
 // An expert with no gate passes its one projection as `gate`, and 1 as `up`.
 namespace activation {
@@ -110,13 +121,13 @@ struct gelu_erf {
   // least-squares P is within 3e-7, so the negative tail keeps its relative accuracy.
   template <typename Math, typename V>
   MOE_FUNC static V of(V gate, V up, ActivationParams) {
-    const V z = (gate < 0.0f ? -gate : gate) * 0.70710678f;
+    const V z = choose(gate < 0.0f, -gate, gate) * 0.70710678f;
     const V t = Math::divide(V{} + 1.0f, 1.0f + 0.5f * z);
     V p = (0.163502703f * t - 0.780844174f) * t + 1.38904059f;
     p = ((p * t - 1.00073813f) * t + 0.167046297f) * t - 0.127352392f;
     p = (((p * t + 0.0772526687f) * t + 0.377980429f) * t + 0.999606059f) * t - 1.26549398f;
     const V tail = 0.5f * t * Math::exp(p - z * z);
-    return gate * (gate < 0.0f ? tail : 1.0f - tail) * up;
+    return gate * choose(gate < 0.0f, tail, 1.0f - tail) * up;
   }
 };
 

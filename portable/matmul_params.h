@@ -31,10 +31,13 @@ struct MatrixParams {
   int bias_stride;
   Element bias_type;
   ColumnScale column_scale;
+  float lora_scale;
 };
 
 // For each output row r, over its slots s = r * slots_per_output + j that are not dropped:
 //   out[r] = sum of row_scales[s] * activation(gate_e(x[x_row(s)]), up_e(x[x_row(s)]))
+// With a gate and no activation, a row is the gate's N columns and then up's. A projection with an
+// adapter gains lora_scale * B_e z[s], where an earlier launch has made z[s] = A_e x[x_row(s)].
 struct MatmulParams {
   SlotParams slots;
   int K;

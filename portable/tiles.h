@@ -34,6 +34,7 @@ struct GemmParams {
   int row_tiles;
   int segment;  // With no table: the consecutive slots that share an expert. Otherwise 0.
   int band;     // Row tiles that run side by side, so that they find each other's weights in cache.
+  int parts;    // Tiles for each of the table's, which may have been sorted for a taller one.
 };
 
 }  // namespace moe

@@ -13,6 +13,7 @@ from support.problems import AFFINE4, AFFINE8, MXFP4, MXFP8, NVFP4, Format
 
 import mlx_moe
 from mlx_moe import _engines, _ext, _self_check
+from mlx_moe._ops import layer_gradient
 
 pytestmark = [
     pytest.mark.long,
@@ -81,9 +82,9 @@ def check(compiler, monkeypatch):
             kernel.passed_check = True
         return True
 
-    def check_op(architecture, build, tile=None):
+    def check_op(architecture, build, tile=None, down=None):
         monkeypatch.setattr(_self_check, "passes", partial(compile_all, architecture))
-        plan = tile and _ext.Plan(tile, True)
+        plan = tile and _ext.Plan(tile, True, down=down)
         path = _engines.Path("cuda", simulated=True, self_checks=True, plan=plan)
         with mx.stream(mx.cpu), _engines.using((path,)):
             build()
@@ -110,6 +111,19 @@ def test_every_tile(check, rng, architecture, dtype):
     for turn, tile in enumerate(tiles):
         layer = problems.layer(rng, 2, 1152, 128, (formats[turn % len(formats)],) * 3, dtype)
         check(architecture, partial(mlx_moe.expert_mlp, *inputs, **layer), tile)
+
+
+def test_adapters_and_the_backward_pass(check, rng):
+    layer = problems.adapted(rng, problems.layer(rng, 2, 256, 128))
+    x, ids, weights = problems.routed(rng, 4, 2, 2, 256)
+    gemv, _, short, *_ = _ext.candidate_tiles(_ext.EngineKind.cuda, x.dtype, True, "sm90")
+    _, untransposed, _ = _ext.candidate_tiles(_ext.EngineKind.cuda, x.dtype, False, "sm90")
+    arguments = x, ids, weights, *layer.values(), (1, 0.0, 7.0), None, None, False
+    check("sm_90a", partial(mlx_moe.expert_mlp, x, ids, weights, **layer), short)
+    for tiles in ((gemv, gemv), (short, untransposed)):
+        check(
+            "sm_90a", partial(layer_gradient._backward.run, None, (*arguments, x, None, 0)), *tiles
+        )
 
 
 def test_the_other_kernels(check, rng):

@@ -10,14 +10,40 @@ Arrays bound_gather_qmm(Builder& builder, const mx::array& x, const GivenWeights
   return gather_qmm(builder, x, *w.weights, lhs_indices, rhs_indices, transpose);
 }
 
-Arrays bound_expert_mlp(Builder& builder, const mx::array& x, const mx::array& ids,
+using Formula = std::tuple<int, float, float>;
+
+// Binds an op that takes a layer's arguments, and then `More`.
+template <auto Op, typename... More, typename... Names>
+void def_layer_op(nb::module_& module, const char* name, Names... names) {
+  const auto bound = [](Builder& builder, const mx::array& x, const mx::array& ids,
                         const MaybeArray& weights, const GivenWeights& gate, const GivenWeights& up,
-                        const GivenWeights& down, const std::tuple<int, float, float>& activation,
+                        const GivenWeights& down, const Formula& activation,
                         const MaybeArray& expert_map, std::optional<mx::Dtype> type,
-                        bool fp8_activations) {
-  const auto [kind, alpha, limit] = activation;
-  return expert_mlp(builder, x, ids, weights, gate.weights, *up.weights, *down.weights,
-                    Activation(kind), {alpha, limit}, expert_map, type, fp8_activations);
+                        bool fp8_activations, More... more) {
+    const auto [kind, alpha, limit] = activation;
+    return Op(builder,
+              {x,
+               ids,
+               weights,
+               gate.weights,
+               *up.weights,
+               *down.weights,
+               Activation(kind),
+               {alpha, limit},
+               expert_map,
+               type,
+               fp8_activations},
+              more...);
+  };
+  def_op(module, name, +bound, "x"_a, "ids"_a, "weights"_a.none(), "gate"_a.none(), "up"_a,
+         "down"_a, "activation"_a, "expert_map"_a.none(), "dtype"_a.none(), "fp8_activations"_a,
+         names...);
+}
+
+Arrays bound_gradient(Builder& builder, const LayerArguments& arguments, const mx::array& cotangent,
+                      const MaybeArray& table, int tile_rows) {
+  return expert_mlp_gradient(builder, arguments, cotangent,
+                             table ? MaybeTable({*table, tile_rows}) : std::nullopt);
 }
 
 }  // namespace
@@ -25,9 +51,17 @@ Arrays bound_expert_mlp(Builder& builder, const mx::array& x, const mx::array& i
 void bind_matmuls(nb::module_& module) {
   def_op(module, "gather_qmm", &bound_gather_qmm, "x"_a, "w"_a, "lhs_indices"_a.none(),
          "rhs_indices"_a.none(), "transpose"_a);
-  def_op(module, "expert_mlp", &bound_expert_mlp, "x"_a, "ids"_a, "weights"_a.none(),
-         "gate"_a.none(), "up"_a, "down"_a, "activation"_a, "expert_map"_a.none(), "dtype"_a.none(),
-         "fp8_activations"_a);
+  def_layer_op<expert_mlp>(module, "expert_mlp");
+  def_layer_op<bound_gradient, const mx::array&, const MaybeArray&, int>(
+      module, "expert_mlp_gradient", "cotangent"_a, "table"_a.none(), "tile_rows"_a);
+  module.def(
+      "outer_sums",
+      [](const Engine& engine, mx::StreamOrDevice stream, const mx::array& left,
+         const mx::array& right, const mx::array& ids, int count) {
+        Builder builder = builder_for(engine, stream);
+        return outer_sums(builder, left, right, ids, count)[0];
+      },
+      "engine"_a, "stream"_a.none(), "left"_a, "right"_a, "ids"_a, "count"_a);
 }
 
 }  // namespace moe

@@ -46,7 +46,7 @@ struct nanobind::detail::type_caster<moe::GivenWeights> {
     static struct {
       Field weight{"weight"}, scales{"scales"}, biases{"biases"}, group_size{"group_size"};
       Field bits{"bits"}, mode{"mode"}, bias{"bias"}, global_scale{"global_scale"}, block{"block"};
-      Field by_group{"by_group"};
+      Field by_group{"by_group"}, lora{"lora"}, a{"a"}, b{"b"}, scale{"scale"};
     } fields;
 
     // None leaves `into` as it is. What it borrows from is held until the call returns.
@@ -73,7 +73,15 @@ struct nanobind::detail::type_caster<moe::GivenWeights> {
       const object wrapper = fields.scales.of(source);
       if (!wrapper || !read(fields.by_group, wrapper, scales) || !scales) return false;
     }
-    if (!fits || !weight) return false;
+    const object lora = fields.lora.of(source);
+    if (!fits || !weight || !lora) return false;
+    const mlx::core::array *lora_a{}, *lora_b{};
+    std::optional<float> lora_scale;
+    if (!lora.is_none() &&
+        !(read(fields.a, lora, lora_a) && read(fields.b, lora, lora_b) &&
+          read(fields.scale, lora, lora_scale) && lora_a && lora_b && lora_scale)) {
+      return false;
+    }
     value.weights.emplace(moe::Weights{.weight = *weight,
                                        .scales = scales,
                                        .biases = biases,
@@ -83,11 +91,14 @@ struct nanobind::detail::type_caster<moe::GivenWeights> {
                                        .bias = bias,
                                        .global_scale = global_scale,
                                        .block = block,
-                                       .preshuffled = preshuffled});
+                                       .preshuffled = preshuffled,
+                                       .lora_a = lora_a,
+                                       .lora_b = lora_b,
+                                       .lora_scale = lora_scale.value_or(0)});
     return true;
   }
 
  private:
-  object held_[9];
+  object held_[12];
   object* held_end_ = held_;
 };

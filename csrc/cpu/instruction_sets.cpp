@@ -1,4 +1,5 @@
 #include "csrc/cpu/cast.h"
+#include "csrc/cpu/gradient.h"
 #include "csrc/cpu/task.h"
 
 #if defined(__x86_64__)
@@ -12,11 +13,13 @@ struct Available {
   std::vector<std::string> names;
   std::vector<Kernel*> kernels;
   std::vector<CastKernels> casts;
+  std::vector<GradientKernels> gradients;
 
-  void add(const char* name, Kernel* kernel, CastKernels cast) {
+  void add(const char* name, Kernel* kernel, CastKernels cast, GradientKernels gradient) {
     names.push_back(name);
     kernels.push_back(kernel);
     casts.push_back(cast);
+    gradients.push_back(gradient);
   }
 };
 
@@ -39,13 +42,13 @@ bool has_avx512() {
 Available detect() {
   Available sets;
 #if defined(__x86_64__)
-  if (has_avx512()) sets.add("avx512", run_avx512, casts_avx512);
-  if (has_avx2()) sets.add("avx2", run_avx2, casts_avx2);
+  if (has_avx512()) sets.add("avx512", run_avx512, casts_avx512, gradients_avx512);
+  if (has_avx2()) sets.add("avx2", run_avx2, casts_avx2, gradients_avx2);
 #endif
 #if defined(__aarch64__)
-  sets.add("neon", run_baseline, casts_baseline);
+  sets.add("neon", run_baseline, casts_baseline, gradients_baseline);
 #else
-  sets.add("baseline", run_baseline, casts_baseline);
+  sets.add("baseline", run_baseline, casts_baseline, gradients_baseline);
 #endif
   return sets;
 }
@@ -63,5 +66,9 @@ const std::vector<std::string>& instruction_sets() { return available().names; }
 Kernel* kernel_for(int instruction_set) { return available().kernels.at(instruction_set); }
 
 const CastKernels& casts_for(int instruction_set) { return available().casts.at(instruction_set); }
+
+const GradientKernels& gradients_for(int instruction_set) {
+  return available().gradients.at(instruction_set);
+}
 
 }  // namespace moe::cpu

@@ -90,7 +90,8 @@ void run_tasks(Kernel* kernel, const Task& whole, int row_sets, int width) {
 void run_unsummed(Kernel* kernel, Task whole) {
   const Matmul& matmul = *whole.matmul;
   const Grouping grouping = group_by_expert(matmul, 0, matmul.slots.p.count);
-  const size_t row_bytes = size_t(whole.columns) * (matmul.out_type == Element::float32 ? 4 : 2);
+  const size_t row_bytes = size_t(whole.columns) * (whole.keeps_both ? 2 : 1) *
+                           (matmul.out_type == Element::float32 ? 4 : 2);
   for (const int slot : grouping.dropped) {
     std::memset(static_cast<char*>(matmul.out) + slot * row_bytes, 0, row_bytes);
   }
@@ -134,6 +135,7 @@ void run(const Matmul& matmul, int instruction_set) {
   whole.up = &up;
   whole.gate = matmul.gate ? &gate : nullptr;
   whole.columns = matmul.params.N;
+  whole.keeps_both = matmul.gate && matmul.activation == Activation::identity;
   if (matmul.params.slots_per_output > 1) {
     run_summed(kernel, whole);
   } else {

@@ -17,6 +17,10 @@ struct Matrix {
   const void* biases;
   const void* bias;
   const float* column_scales;
+  // An adapter's B, which lies as the weights do: [experts, columns, rank] if they are transposed.
+  const void* lora_b = nullptr;
+  Element lora_type = Element::none;
+  int lora_rank = 0;
 };
 
 // MatmulParams gives the formula. Every element of `out` is written.
@@ -36,6 +40,9 @@ struct Matmul {
   // Allows x to be rounded to int8, with a scale for each group, wherever that is faster.
   bool int8_activations = false;
   bool is_invariant = false;  // No row's bits may depend on the other rows.
+  // With an adapter: each slot's expert among the adapters, and its A x, the gate's first.
+  const uint32_t* lora_ids = nullptr;
+  const float* lora_rows = nullptr;
 };
 
 // The instruction sets that this machine can run, fastest first.

@@ -1,4 +1,4 @@
-// What the planner hands to a kernel. Only plain data crosses this weight row: a kernel is compiled
+// What the planner hands to a kernel. Only plain data crosses this line: a kernel is compiled
 // with wider instructions, and the linker could give its copy of an inline function to everyone.
 #pragma once
 
@@ -34,6 +34,7 @@ struct Task {
   int columns;
   int first_output;
   int outputs;
+  bool keeps_both;  // Whether a row of the output has the gate's columns and then up's.
 };
 
 using Kernel = void(const Task& task, Scratch& scratch);

@@ -25,6 +25,17 @@ void check_expert_map(const char* op, const MaybeArray& expert_map) {
   }
 }
 
+mx::array checked_ids(const mx::array& ids, int bound, mx::Stream s) {
+  const mx::array is_kept = mx::less(mx::astype(ids, mx::uint64, s), mx::array(uint64_t(bound)), s);
+  return mx::where(is_kept, mx::astype(ids, mx::int32, s), mx::array(-1), s);
+}
+
+mx::array mapped_ids(const mx::array& ids, const mx::array& map, const Builder& builder) {
+  const mx::Stream s = builder.stream;
+  const mx::array padded = mx::concatenate({mx::astype(map, mx::int32, s), mx::array({-1})}, s);
+  return readable_ids(mx::take(padded, checked_ids(ids, int(map.size()), s), s), builder);
+}
+
 MaybeArray narrowed_ids(const MaybeArray& ids, const Builder& builder) {
   if (!ids) return std::nullopt;
   if (ids->itemsize() < 8) return readable_ids(*ids, builder);

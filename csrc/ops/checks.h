@@ -77,6 +77,12 @@ mx::array readable_ids(const mx::array& ids, const Builder& builder);
 
 void check_expert_map(const char* op, const MaybeArray& expert_map);
 
+// As int32, with -1 for an id outside [0, bound).
+mx::array checked_ids(const mx::array& ids, int bound, mx::Stream stream);
+
+// The ids after the map, as dense int32.
+mx::array mapped_ids(const mx::array& ids, const mx::array& map, const Builder& builder);
+
 // A checked table of indices as dense 32-bit integers, with any that do not fit out of range.
 MaybeArray narrowed_ids(const MaybeArray& ids, const Builder& builder);
 

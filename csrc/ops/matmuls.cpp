@@ -2,7 +2,6 @@
 #include "csrc/ops/checks.h"
 #include "csrc/ops/mlp.h"
 #include "csrc/ops/ops.h"
-#include "csrc/primitives/dense.h"
 #include "csrc/primitives/fixed_shapes.h"
 #include "mlx/ops.h"
 
@@ -15,8 +14,6 @@ int compute_capability() {
   const auto major = info.find("compute_capability_major");
   return major == info.end() ? 0 : int(std::get<size_t>(major->second));
 }
-
-bool has_float32_codes(const Matrix& matrix) { return matrix.format.bits == 32; }
 
 // Whether the last two axes have been swapped. A lazy array shows that only by its operation.
 bool is_column_major(const mx::array& w) {
@@ -41,24 +38,6 @@ MaybeArray broadcast_ids(const MaybeArray& ids, const mx::Shape& batch, const mx
   const mx::Stream s = builder.stream;
   const mx::array own = ids ? *ids : mx::reshape(mx::arange(int(size_of(batch)), s), batch, s);
   return readable_ids(mx::broadcast_to(own, shape, s), builder);
-}
-
-// The values that per_token_cast leaves, in the rows' own type.
-mx::array rounded_to_fp8(Builder& builder, const mx::array& rows) {
-  constexpr BlockShape kBlock{1, 128};
-  const mx::array matrix = mx::reshape(rows, {-1, rows.shape(-1)}, builder.stream);
-  const Arrays cast = encode(builder, {matrix}, kBlock, false);
-  const mx::array values = decode(builder, cast[0], cast[1], kBlock, rows.dtype());
-  return with_fixed_shapes("expert_mlp", mx::reshape(values, rows.shape(), builder.stream), {&rows},
-                           builder.stream);
-}
-
-// The stock engine only validates, for which the stand-ins will do.
-std::optional<cache::Cached> cached_if_on_disk(const char* op, const Weights& weights,
-                                               const Builder& builder) {
-  if (builder.engine.kind == EngineKind::stock || !cache::is_on_disk(weights.weight)) return {};
-  check_axes(op, weights.weight, 3, "a weight on disk");
-  return std::make_optional<cache::Cached>(op, builder.stream);
 }
 
 }  // namespace
@@ -93,8 +72,15 @@ void plan_matmuls(Builder& builder, const SlotArrays& slots, Problem problem) {
                                      : plan_for(architecture_for(builder.engine.kind), problem);
 }
 
-MaybeArray table_for(Builder& builder, const SlotArrays& slots, const Tile& tile) {
-  if (!tile.loop || !builder.plan.sorts) return std::nullopt;
+MaybeTable table_for(Builder& builder, const SlotArrays& slots, const Tile& tile,
+                     const MaybeTable& at_hand) {
+  if (!tile.loop || !builder.plan.sorts) return at_hand;
+  if (at_hand) {
+    // Another height leaves some threadgroups with no rows, and persistent ones expect their own.
+    const int most_ratio = tile.loop->most_groups ? 1 : 4;
+    const auto [low, high] = std::minmax(at_hand->tile_rows, tile.bm);
+    if (high <= low * most_ratio) return at_hand;
+  }
   return sort_for_tiles(builder, slots, tile.bm);
 }
 
@@ -105,6 +91,7 @@ Arrays gather_qmm(Builder& builder, const mx::array& x, const Weights& weights,
   std::optional<cache::Cached> cached = cached_if_on_disk(op, weights, builder);
   Matrix matrix = checked_matrix({op, "", "w"}, cached ? cached->weights(weights) : weights,
                                  std::nullopt, builder);
+  if (weights.lora_a) refuse(op, "only expert_mlp takes an adapter");
   // As in MLX, a lone vector is allowed only where there are no indices.
   check_axes(op, x, lhs_indices || rhs_indices || weights.weight.ndim() > 2 ? 2 : 1, "x");
   const mx::array& like = matrix.scales ? *matrix.scales : matrix.codes;
@@ -167,7 +154,7 @@ Arrays gather_qmm(Builder& builder, const mx::array& x, const Weights& weights,
       .source_ids =
           needs_sources ? broadcast_ids(lhs_indices, x_batch, shape, builder) : std::nullopt,
       .layout = {cached ? cached->layer->experts : matrix.experts, source_axes}};
-  Problem problem = problem_for(type, has_float32_codes(matrix), transpose);
+  Problem problem = problem_for(type, matrix.has_float32_codes(), transpose);
   problem.is_unquantized = !matrix.scales;
   problem.first = {.weight_rows = columns, .K = K};
   plan_matmuls(builder, slots, problem);
@@ -185,92 +172,6 @@ Arrays gather_qmm(Builder& builder, const mx::array& x, const Weights& weights,
   const bool follows_shapes =
       (is_one_matrix || is_as_given(rhs_indices)) && (!needs_sources || is_as_given(lhs_indices));
   return {follows_shapes ? y : fixed(y)};
-}
-
-Arrays expert_mlp(Builder& builder, const mx::array& x, const mx::array& ids,
-                  const MaybeArray& weights, const std::optional<Weights>& gate_weights,
-                  const Weights& up_weights, const Weights& down_weights, Activation activation,
-                  ActivationParams activation_params, const MaybeArray& expert_map,
-                  std::optional<mx::Dtype> wanted_type, bool fp8_activations) {
-  constexpr const char* op = "expert_mlp";
-  check_axes(op, x, 1, "x");
-  check_float(op, x.dtype(), "x");
-  check_axes(op, ids, 1, "ids");
-  check_ids(op, ids, "ids");
-  mx::Shape shape = x.shape();
-  shape.back() = ids.shape(-1);
-  check_shape(op, ids, shape, "ids");
-  if (weights) {
-    check_float(op, weights->dtype(), "weights");
-    check_shape(op, *weights, shape, "weights");
-  }
-  check_expert_map(op, expert_map);
-  const mx::Dtype type = wanted_type.value_or(x.dtype());
-  check_float(op, type, "dtype");
-
-  std::optional<cache::Cached> cached = cached_if_on_disk(op, up_weights, builder);
-  const auto checked = [&](const char* prefix, const Weights& given, int length) {
-    if (given.weight.ndim() != 3) {
-      refuse(op, prefix, "weight has shape ", given.weight.shape(),
-             ", but needs three axes: experts, outputs and packed inputs");
-    }
-    if (fp8_activations && given.mode != "fp8") {
-      refuse(op, prefix, "mode is '", given.mode, "', but fp8_activations needs 'fp8'");
-    }
-    Matrix matrix = checked_matrix({op, prefix, "weight"}, cached ? cached->weights(given) : given,
-                                   length, builder);
-    if (matrix.length != length) {
-      refuse(op, prefix, "weight of shape ", given.weight.shape(),
-             " with bits=", matrix.format.bits, " takes ", matrix.length,
-             " inputs, but needs to take ", length);
-    }
-    return matrix;
-  };
-  Matrix up = checked("up.", up_weights, x.shape(-1));
-  std::optional<Matrix> gate;
-  if (gate_weights) {
-    gate.emplace(checked("gate.", *gate_weights, x.shape(-1)));
-    check_shape(op, gate->codes, {up.experts, up.rows, gate->codes.shape(-1)}, "gate.weight");
-  }
-  const uint32_t first_projections = cached ? cached->projections : 0;
-  Matrix down = checked("down.", down_weights, up.rows);
-  check_shape(op, down.codes, {up.experts, down.rows, down.codes.shape(-1)}, "down.weight");
-  if (up.length == 0 || up.rows == 0) {
-    refuse(op, "up.weight has shape ", up.codes.shape(), ", but needs inputs and outputs");
-  }
-  if (builder.engine.kind == EngineKind::stock) return {};
-
-  if (ids.size() == 0 || up.experts == 0 || down.rows == 0) {
-    if (weights) shape.pop_back();
-    shape.push_back(down.rows);
-    return {with_fixed_shapes(op, mx::zeros(shape, type, builder.stream),
-                              {&x, &ids, &up.codes, &down.codes}, builder.stream)};
-  }
-
-  pad_to_packs(up, builder.stream);
-  pad_to_packs(down, builder.stream);
-  if (gate) pad_to_packs(*gate, builder.stream);
-  const auto make_input = [&](mx::array& rows) {
-    pad_to_packs(rows, builder.stream);
-    if (fp8_activations) rows = rounded_to_fp8(builder, rows);
-  };
-  // The plan comes from the whole layer, so that the bits do not depend on the size of a cache.
-  SlotArrays slots{.x = x,
-                   .ids = readable_ids(ids, builder),
-                   .expert_map = narrowed_ids(expert_map, builder),
-                   .layout = {cached ? cached->layer->experts : up.experts, 1}};
-  make_input(*slots.x);
-  const bool has_float32_weights =
-      has_float32_codes(up) || has_float32_codes(down) || (gate && has_float32_codes(*gate));
-  Problem problem = problem_for(x.dtype(), has_float32_weights, true);
-  problem.is_unquantized = !up.scales && !down.scales && !(gate && gate->scales);
-  problem.first = {.weight_rows = up.rows * (gate ? 2 : 1), .K = up.length};
-  problem.down = {int64_t(ids.size()) / (weights ? ids.shape(-1) : 1), down.rows, down.length};
-  plan_matmuls(builder, slots, problem);
-  const Mlp mlp{builder,    gate ? &*gate : nullptr, up,         down,
-                activation, activation_params,       make_input, type};
-  if (!cached || cache::skips_fetch(*cached->layer, ids.size())) return {mlp.whole(slots, weights)};
-  return {streamed_mlp(mlp, cached->layer, first_projections, cached->projections, slots, weights)};
 }
 
 }  // namespace moe

@@ -13,11 +13,35 @@ using Arrays = std::vector<mx::array>;
 Arrays gather_qmm(Builder& builder, const mx::array& x, const Weights& weights,
                   const MaybeArray& lhs_indices, const MaybeArray& rhs_indices, bool transpose);
 
-Arrays expert_mlp(Builder& builder, const mx::array& x, const mx::array& ids,
-                  const MaybeArray& weights, const std::optional<Weights>& gate, const Weights& up,
-                  const Weights& down, Activation activation, ActivationParams activation_params,
-                  const MaybeArray& expert_map, std::optional<mx::Dtype> type,
-                  bool fp8_activations);
+struct LayerArguments {
+  const mx::array& x;
+  const mx::array& ids;
+  const MaybeArray& weights;
+  const std::optional<Weights>& gate;
+  const Weights& up;
+  const Weights& down;
+  Activation activation;
+  ActivationParams activation_params;
+  const MaybeArray& expert_map;
+  std::optional<mx::Dtype> type;
+  bool fp8_activations;
+};
+
+// The result. In a trace, if the slots were sorted, also their table and its tiles' height.
+Arrays expert_mlp(Builder& builder, const LayerArguments& arguments);
+
+// For a layer that is not empty, has widths that are multiples of 16, and leaves its activations
+// alone. x and the cotangent are both bfloat16 or both float32. It gives:
+//
+//   the gradients of x, and in float32 of the routing weights, short of down's bias
+//   for each slot its hidden row, and the gradients of up's row and the gate's, if there is one
+//   the gradients of A and B for each adapter, in the order up, gate, down
+Arrays expert_mlp_gradient(Builder& builder, const LayerArguments& arguments,
+                           const mx::array& cotangent, const MaybeTable& table);
+
+// On the CPU: for each id in [0, count), the float32 sum of left.T @ right over its matrices.
+Arrays outer_sums(Builder& builder, const mx::array& left, const mx::array& right,
+                  const mx::array& ids, int count);
 
 Arrays scaled_mm(Builder& builder, const mx::array& a, const MaybeArray& a_scales,
                  std::optional<GivenBlock> a_block, const mx::array& b, const mx::array& b_scales,
@@ -71,7 +95,8 @@ Problem problem_for(mx::Dtype x_type, bool has_float32_weights, bool transpose);
 // Fills in the problem's slots, and sets the builder's plan.
 void plan_matmuls(Builder& builder, const SlotArrays& slots, Problem problem);
 
-// Sorts the slots, if the plan says so and the tile needs it.
-MaybeArray table_for(Builder& builder, const SlotArrays& slots, const Tile& tile);
+// Sorts the slots, if the plan says so and the tile needs it, unless the table at hand will do.
+MaybeTable table_for(Builder& builder, const SlotArrays& slots, const Tile& tile,
+                     const MaybeTable& at_hand = {});
 
 }  // namespace moe

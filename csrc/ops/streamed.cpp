@@ -13,20 +13,14 @@ namespace {
 using cache::Places;
 using cache::Unit;
 
-// As int32, with -1 for an id outside [0, bound).
-mx::array checked_ids(const mx::array& ids, int bound, mx::Stream s) {
-  const mx::array is_kept = mx::less(mx::astype(ids, mx::uint64, s), mx::array(uint64_t(bound)), s);
-  return mx::where(is_kept, mx::astype(ids, mx::int32, s), mx::array(-1), s);
-}
-
-mx::array mapped_ids(const mx::array& ids, const mx::array& map, const Builder& builder) {
-  const mx::Stream s = builder.stream;
-  const mx::array padded = mx::concatenate({mx::astype(map, mx::int32, s), mx::array({-1})}, s);
-  return readable_ids(mx::take(padded, checked_ids(ids, int(map.size()), s), s), builder);
-}
-
 SlotArrays in_pool(SlotArrays slots, const Places& places, const cache::Layer& layer,
                    const Builder& builder) {
+  if (slots.lora_ids) {
+    const mx::Stream s = builder.stream;
+    const mx::array ids = mx::astype(*slots.ids, mx::int32, s);
+    const mx::array is_dropped = mx::less(places.by_slot, mx::array(0), s);
+    slots.lora_ids = readable_ids(mx::where(is_dropped, places.by_slot, ids, s), builder);
+  }
   slots.ids = readable_ids(places.by_slot, builder);
   slots.layout.experts = layer.capacity();
   return slots;
@@ -37,15 +31,21 @@ mx::array rows_on_cpu(const Mlp& mlp, const SlotArrays& given) {
   const mx::Stream s = mlp.builder.stream;
   const int top_k = given.ids->shape(-1), tokens = int(given.ids->size()) / top_k;
   const SlotArrays slots = mlp.hidden(given).first;
-  const mx::array x = mx::reshape(*slots.x, {tokens * top_k, -1}, s);
-  const mx::array ids = mx::flatten(*slots.ids, s);
+  const MaybeArray lora_rows = adapter_rows(mlp.builder, slots, {}, {}, mlp.down, nullptr);
   Arrays spans;
   for (int first = 0, end; first < tokens; first = end) {
     end = top_k == 1 ? tokens : first + cpu::summed_span(tokens - first);
-    const SlotArrays span{.x = mx::slice(x, {first * top_k, 0}, {end * top_k, x.shape(1)}, s),
-                          .ids = mx::slice(ids, {first * top_k}, {end * top_k}, s),
-                          .layout = slots.layout};
-    spans.push_back(multiply(mlp.builder, span, std::nullopt, mlp.down, nullptr, std::nullopt, {}));
+    const auto own = [&](const MaybeArray& array) -> MaybeArray {
+      if (!array) return std::nullopt;
+      const mx::array rows = mx::flatten(*array, 0, int(slots.ids->ndim()) - 1, s);
+      return mx::split(rows, mx::Shape{first * top_k, end * top_k}, 0, s)[1];
+    };
+    const SlotArrays span{.x = own(slots.x),
+                          .ids = own(slots.ids),
+                          .layout = slots.layout,
+                          .lora_ids = own(slots.lora_ids)};
+    spans.push_back(multiply(mlp.builder, span, std::nullopt, mlp.down, nullptr, std::nullopt,
+                             {.lora_rows = pointer_to(own(lora_rows))}));
   }
   return mx::concatenate(spans, 0, s);
 }
@@ -70,8 +70,7 @@ mx::array summed_on_cpu(const Mlp& mlp, const mx::array& rows, const SlotArrays&
       .layout = {count, 1}};
 
   const mx::array one = mx::zeros({1, 1, columns}, mx::float32, s);
-  Matrix matrix = checked_matrix({"expert_mlp", "", "rows"},
-                                 {.weight = one, .mode = kModes[0].name}, std::nullopt, builder);
+  Matrix matrix = plain_matrix(one, builder);
   matrix.codes = mx::reshape(rows, {count, 1, columns}, s);
   matrix.experts = count;
   pad_to_packs(matrix, s);
@@ -83,10 +82,17 @@ mx::array summed_on_cpu(const Mlp& mlp, const mx::array& rows, const SlotArrays&
 
 }  // namespace
 
+std::optional<cache::Cached> cached_if_on_disk(const char* op, const Weights& weights,
+                                               const Builder& builder) {
+  if (builder.engine.kind == EngineKind::stock || !cache::is_on_disk(weights.weight)) return {};
+  check_axes(op, weights.weight, 3, "a weight on disk");
+  return std::make_optional<cache::Cached>(op, builder.stream);
+}
+
 mx::array streamed_rows(Builder& builder, const std::shared_ptr<const cache::Layer>& layer,
                         uint32_t projections, const SlotArrays& slots,
-                        const std::function<mx::array(const SlotArrays&)>& product) {
-  Arrays inputs{*slots.x};
+                        const std::function<mx::array(const SlotArrays&)>& product, Arrays inputs) {
+  inputs.push_back(*slots.x);
   if (slots.source_ids) inputs.push_back(*slots.source_ids);
   return cache::with_experts(
       builder, layer, projections, Unit::expert, *slots.ids, inputs,
@@ -102,11 +108,12 @@ mx::array streamed_mlp(const Mlp& mlp, const std::shared_ptr<const cache::Layer>
     slots.ids = mapped_ids(*slots.ids, *std::exchange(slots.expert_map, {}), builder);
   }
   const auto rows = [&](uint32_t needed, const auto& product) {
-    return streamed_rows(builder, layer, needed, slots, product);
+    return streamed_rows(builder, layer, needed, slots, product, mlp.adapters());
   };
   const auto by_tokens = [&](uint32_t needed, const auto& product) {
-    return cache::with_experts(builder, layer, needed, Unit::token, *slots.ids,
-                               {*slots.x, *weights}, product);
+    Arrays inputs = mlp.adapters();
+    inputs.insert(inputs.end(), {*slots.x, *weights});
+    return cache::with_experts(builder, layer, needed, Unit::token, *slots.ids, inputs, product);
   };
   if (!weights) return rows(projections, [&](auto& own) { return mlp.whole(own, std::nullopt); });
 
@@ -118,7 +125,9 @@ mx::array streamed_mlp(const Mlp& mlp, const std::shared_ptr<const cache::Layer>
     }
     // The CPU sums in the order of the ids, so it has to see the real ones.
     return by_tokens(projections, [&](const Places& places) {
-      return mlp.whole({slots.x, slots.ids, {}, places.by_expert, {layer->capacity(), 1}}, weights);
+      return mlp.whole(
+          {slots.x, slots.ids, {}, places.by_expert, {layer->capacity(), 1}, slots.lora_ids},
+          weights);
     });
   }
   if (fits || !(plan.tile.loop || plan.down.loop)) {
@@ -129,16 +138,14 @@ mx::array streamed_mlp(const Mlp& mlp, const std::shared_ptr<const cache::Layer>
   if (plan.down.loop) {
     const mx::array all = rows(projections, [&](const SlotArrays& given) {
       const auto [own, table] = mlp.hidden(given);
-      return multiply(builder, own, table, mlp.down, nullptr, std::nullopt,
-                      {.tile = plan.down, .out_type = mlp.rows_type(own)});
+      return mlp.projected_down(own, table, std::nullopt, mlp.rows_type(own));
     });
     return sum_slots(builder, all, slots, *weights, mlp.type);
   }
   // Tiles need all of an expert's slots, and then a GEMV needs all of a token's.
   slots.x = rows(first_projections, [&](auto& own) { return *mlp.hidden(own).first.x; });
   return by_tokens(projections & ~first_projections, [&](const Places& places) {
-    return multiply(builder, in_pool(slots, places, *layer, builder), std::nullopt, mlp.down,
-                    nullptr, weights, {.tile = plan.down, .out_type = mlp.type});
+    return mlp.projected_down(in_pool(slots, places, *layer, builder), {}, weights, mlp.type);
   });
 }
 

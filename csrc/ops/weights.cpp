@@ -7,6 +7,7 @@ namespace moe {
 namespace {
 
 constexpr int kPack = 16;
+constexpr int kMostRank = 1024;
 
 // "1, 2 or 3"
 template <typename Items, typename Text>
@@ -238,6 +239,26 @@ Matrix checked_matrix(const WeightNames& names, const Weights& w, std::optional<
   return matrix;
 }
 
+void add_checked_lora(const WeightNames& names, const Weights& w, int experts, Matrix& matrix) {
+  if (!w.lora_a) return;
+  const auto& [op, prefix, weight, scales_prefix] = names;
+  check_float(op, w.lora_a->dtype(), prefix, "lora.a");
+  check_float(op, w.lora_b->dtype(), prefix, "lora.b");
+  check_axes(op, *w.lora_a, 3, prefix, "lora.a");
+  const int rank =
+      checked_range(op, w.lora_a->shape(1), 1, kMostRank, "the rank of ", prefix, "lora.a");
+  check_shape(op, *w.lora_a, {experts, rank, matrix.length}, prefix, "lora.a");
+  check_shape(op, *w.lora_b, {experts, matrix.rows, rank}, prefix, "lora.b");
+  matrix.lora_a = *w.lora_a;
+  matrix.lora_b = *w.lora_b;
+  matrix.params.lora_scale = w.lora_scale;
+}
+
+Matrix plain_matrix(const mx::array& stack, const Builder& builder) {
+  return checked_matrix({"expert_mlp", "", "a stack"}, {.weight = stack, .mode = kModes[0].name},
+                        std::nullopt, builder);
+}
+
 void pad_to_packs(mx::array& array, mx::Stream stream) {
   const int missing = -array.shape(-1) & (kPack - 1);
   if (missing == 0) return;
@@ -248,6 +269,7 @@ void pad_to_packs(mx::array& array, mx::Stream stream) {
 void pad_to_packs(Matrix& matrix, mx::Stream stream) {
   if (matrix.length % kPack == 0) return;
   pad_to_packs(matrix.codes, stream);
+  if (matrix.lora_a) pad_to_packs(*matrix.lora_a, stream);
   matrix.length = matrix.codes.shape(-1);
 }
 

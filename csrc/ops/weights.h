@@ -17,6 +17,9 @@ struct Weights {
   const mx::array* global_scale;
   std::optional<GivenBlock> block;
   bool preshuffled;
+  const mx::array* lora_a;
+  const mx::array* lora_b;
+  float lora_scale;
 };
 
 // How messages name the arguments: "gate." and "weight", or "" and "w".
@@ -31,6 +34,13 @@ struct WeightNames {
 // Without that, it is the mode's default.
 Matrix checked_matrix(const WeightNames& names, const Weights& weights, std::optional<int> length,
                       const Builder& builder);
+
+// Gives a stack of `experts` matrices the adapter that `weights` has, if any.
+void add_checked_lora(const WeightNames& names, const Weights& weights, int experts,
+                      Matrix& matrix);
+
+// A stack [E, N, K] of floats.
+Matrix plain_matrix(const mx::array& stack, const Builder& builder);
 
 // The kernels take weight rows in packs of 16 codes. These pad the last axis with zeros where it
 // ends inside a pack, which among weights only plain ones and FP8's can.

@@ -6,12 +6,15 @@
 namespace moe {
 namespace {
 
-const Loop kSimdgroupLoop{"simdgroup",
-                          [](const Tile& tile, const Specialisation& specialisation) {
-                            return gemm_shader(tile, specialisation, "metal/loops/simdgroup.h",
-                                               template_id("moe::SimdgroupLoop", tile.bm, tile.bn));
-                          },
-                          four_simds};
+Shader simdgroup_shader(const Tile& tile, const Specialisation& specialisation) {
+  const auto [file, loop] =
+      specialisation.transpose
+          ? std::pair("metal/loops/simdgroup.h", "moe::SimdgroupLoop")
+          : std::pair("metal/loops/simdgroup_untransposed.h", "moe::SimdgroupUntransposedLoop");
+  return gemm_shader(tile, specialisation, file, template_id(loop, tile.bm, tile.bn));
+}
+
+const Loop kSimdgroupLoop{"simdgroup", simdgroup_shader, four_simds};
 
 const Loop kStagedLoop{"staged",
                        [](const Tile& tile, const Specialisation& specialisation) {
@@ -45,7 +48,7 @@ Tile choose_simdgroup(const Problem& problem, const MatmulShape& shape) {
   if (rows <= (problem.transpose ? 0.15 : 2) || (problem.is_grouped() && problem.segment == 1)) {
     return gemv_for(shape.outputs, shape, problem.transpose);
   }
-  if (!problem.transpose) return staged(32);
+  if (!problem.transpose) return simdgroup(32, 128);
   return rows < kLeastMatrixRows ? kVector : simdgroup(32, 64);
 }
 
@@ -70,7 +73,8 @@ Candidates with_few_rows(const Problem& problem, std::vector<Tile> defaults,
 }
 
 Candidates simdgroup_candidates(const Problem& problem) {
-  if (!problem.transpose) return with_few_rows(problem, {staged(32)}, {staged(16), staged(64)});
+  if (!problem.transpose)
+    return with_few_rows(problem, {simdgroup(32, 128)}, {simdgroup(16, 256), staged(64)});
   return with_few_rows(
       problem, {simdgroup(32, 64)},
       {simdgroup(8, 128), simdgroup(16, 128), simdgroup(32, 96), staged(32), staged(64)});

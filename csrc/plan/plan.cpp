@@ -42,11 +42,19 @@ const Architecture& architecture_for_capability(int major) { return major == 9 ?
 
 Plan plan_for(const Architecture& architecture, const Problem& problem) {
   Plan plan{architecture.choose(problem, problem.first)};
-  if (problem.down.outputs != 0) plan.down = architecture.choose(problem, problem.down);
+  if (problem.down.outputs != 0) {
+    Problem second = problem;
+    second.transpose = !problem.is_backward;
+    plan.down = architecture.choose(second, problem.down);
+  }
   plan.sorts = (plan.tile.loop || plan.down.loop) && !problem.is_grouped();
   plan.counts_first = plan.sorts && choose_counts_first(problem.slots);
   plan.is_invariant = &architecture == &kCpu && problem.tokens <= kInvariantTokens;
   return plan;
+}
+
+Tile adapter_tile(const Tile& tile) {
+  return tile.loop && tile.loop->for_adapters ? tile.loop->for_adapters(tile) : tile;
 }
 
 Tile gemv_for(int64_t outputs, const MatmulShape& shape, bool transpose) {

@@ -31,6 +31,8 @@ struct Loop {
   // Only for a persistent loop: the threadgroups that take all the tiles between them.
   int (*most_groups)(const Tile&) = nullptr;
   bool loads_scales_as_vectors = false;
+  // Only for a loop that takes no float32 weights: the tile that stands in for an adapter's A.
+  Tile (*for_adapters)(const Tile&) = nullptr;
 };
 
 // One matmul's whole configuration. With no loop it is a GEMV, which needs no sort.
@@ -79,6 +81,7 @@ struct Problem {
   bool is_unquantized = false;  // All of the weights.
   bool transpose = true;
   bool allows_tf32 = false;
+  bool is_backward = false;  // Then `down` stands for the matmuls that have no transpose.
 
   // If so, a sort would find nothing to bring together.
   bool is_grouped() const;
@@ -105,6 +108,9 @@ const Architecture& architecture_named(std::string_view name);
 const Architecture& architecture_for_capability(int major);
 
 Plan plan_for(const Architecture& architecture, const Problem& problem);
+
+// The tile for A x, beside a projection that has `tile`.
+Tile adapter_tile(const Tile& tile);
 
 std::string name_of(const Tile& tile);
 

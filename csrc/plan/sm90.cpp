@@ -30,9 +30,12 @@ Shader shader(const Tile& tile, const Specialisation& s) {
   return made;
 }
 
-const Loop kWgmmaLoop{"wgmma", shader,
+const Loop kWgmmaLoop{"wgmma",
+                      shader,
                       [](const Tile& tile) { return 2 * tile.bn * tile.split_k + producers(tile); },
-                      [](const Tile& tile) { return kMultiprocessors * occupancy(tile); }, true};
+                      [](const Tile& tile) { return kMultiprocessors * occupancy(tile); },
+                      true,
+                      [](const Tile& tile) { return narrow_mma_tile(std::min(tile.bm, 64)); }};
 
 // Each tile, after the most rows per expert that it is chosen for.
 constexpr std::pair<double, Tile> kTiles[] = {

@@ -9,8 +9,18 @@ namespace moe {
 namespace {
 
 // The order of MOE_MATMUL_OPERANDS. A GEMM's table, and the row scales, come next.
-enum Operand { kX, kIds, kSourceIds, kExpertMap, kUp, kGate = kUp + 5, kTable = kGate + 5 };
-enum MatrixOperand { kCodes, kScales, kBiases, kBias, kColumnScales };
+enum Operand {
+  kX,
+  kIds,
+  kSourceIds,
+  kExpertMap,
+  kLoraIds,
+  kLoraRows,
+  kUp,
+  kGate = kUp + 6,
+  kTable = kGate + 6
+};
+enum MatrixOperand { kCodes, kScales, kBiases, kBias, kColumnScales, kLoraB };
 
 std::string name_of(Codes codes) {
   std::string name;
@@ -39,6 +49,7 @@ struct Stack {
   bool is_preshuffled;
   bool codes_in_vectors;
   bool scales_in_vectors;
+  int lora_rank;
 
   // A bit for each of the matrix's operands that is a view which the kernels can read.
   uint32_t strided(const mx::array* const* in) const {
@@ -89,17 +100,23 @@ struct Matmul {
 
   SlotLayout layout;
   Tile tile;
+  int table_rows;  // Of the tiles that the table was sorted for, or 0 with no table.
   bool is_invariant;
   Stack up;
   std::optional<Stack> gate;
   bool transpose;
   Activation activation;
   Element out_type;
+  int lora_experts;
   MatmulParams fixed;  // All but what depends on the batch, or on strides.
 
   const mx::array* row_scales(const Operands& in) const { return in.back(); }
 
   int projections() const { return gate ? 2 : 1; }
+
+  int out_width() const {
+    return gate && activation == Activation::identity ? 2 * fixed.N : fixed.N;
+  }
 
   mx::Shape slot_shape(const Operands& in) const {
     const mx::Shape& x = in[kX]->shape();
@@ -110,19 +127,22 @@ struct Matmul {
     mx::Shape shape = slot_shape(in);
     if (layout.source_axes == 2) shape.push_back(in[kX]->shape(-2));
     if (row_scales(in)) shape.pop_back();
-    shape.push_back(fixed.N);
+    shape.push_back(out_width());
     return {shape};
   }
 
   bool fits(const Operands& in) const {
-    const auto holds = [&](int first, const Format& format) {
+    const auto holds = [&](int first, const Stack& stack) {
       const int64_t weights = int64_t(layout.experts) * fixed.K * fixed.N;
-      return int64_t(in[first + kCodes]->nbytes()) * 8 == weights * format.bits;
+      const mx::array* b = in[first + kLoraB];
+      return int64_t(in[first + kCodes]->nbytes()) * 8 == weights * stack.format.bits &&
+             (!b || (b->shape(0) >= lora_experts && b->shape(transpose ? 1 : 2) == fixed.N &&
+                     b->shape(transpose ? 2 : 1) == stack.lora_rank));
     };
     const int width = in[kX]->shape(-1);
     return layout.fits(in[kX], in[kIds], in[kSourceIds]) &&
-           (width == fixed.K || width == (fixed.K + 15) / 16 * 16) && holds(kUp, up.format) &&
-           (!gate || holds(kGate, gate->format)) &&
+           (width == fixed.K || width == (fixed.K + 15) / 16 * 16) && holds(kUp, up) &&
+           (!gate || holds(kGate, *gate)) &&
            (!row_scales(in) || row_scales(in)->shape() == slot_shape(in));
   }
 
@@ -143,11 +163,14 @@ struct Matmul {
   Shader shader(const Operands& in, const Engine&) const {
     const Format& gate_format = (gate ? *gate : up).format;
     const std::string x = shader_type(in[kX]->dtype());
+    const mx::array* b = in[kUp + kLoraB] ? in[kUp + kLoraB] : in[kGate + kLoraB];
+    const std::string lora = template_id("moe::Lora", shader_type(b ? b->dtype() : mx::float32),
+                                         up.lora_rank, gate ? gate->lora_rank : 0);
     const std::string matmul =
         template_id("moe::Matmul", x, shader_type(out_type), shader_format(up.format),
                     shader_format(gate_format), gate.has_value(),
                     "moe::activation::" + activation_names()[int(activation)], transpose,
-                    tile.loop && row_scales(in));
+                    tile.loop && row_scales(in), lora);
     return matmul_shader(tile, {.matmul = matmul,
                                 .files = {shader_file(up.format), shader_file(gate_format)},
                                 .x = x,
@@ -160,63 +183,68 @@ struct Matmul {
 
   Dispatch dispatch(const Operands& in, const std::vector<mx::array>& out) const {
     const MatmulParams p = params(in);
-    Dispatch made = tile.loop ? gemm_dispatch(p, in[kTable]) : gemv_dispatch(p, out[0]);
+    Dispatch made = tile.loop ? gemm_dispatch(p) : gemv_dispatch(p, out[0]);
     made.by_expert = (1u << kTable) - (1u << kUp);
     made.experts_read =
         std::min(1.0, double(p.slots.count / p.slots.rows_per_id) / p.slots.experts);
     return made;
   }
 
-  Dispatch gemm_dispatch(const MatmulParams& p, bool is_sorted) const {
-    const int segment = is_sorted ? 0 : p.slots.segment();
-    const int row_tiles = is_sorted
-                              ? SortOptions{tile.bm}.rows(p.slots.count, p.slots.experts) / tile.bm
-                              : p.slots.count / segment * ceil_div(segment, tile.bm);
+  Dispatch gemm_dispatch(const MatmulParams& p) const {
+    const int segment = table_rows ? 0 : p.slots.segment();
+    const int row_tiles = table_rows ? table_tiles(p.slots, table_rows)
+                                     : p.slots.count / segment * ceil_div(segment, tile.bm);
     const int band = std::min(tile.band, row_tiles);
-    int64_t groups = ceil_div(row_tiles, band) * band * ceil_div(p.N, tile.bn / projections());
+    const int parts = std::max<int>(1, ceil_div(table_rows, tile.bm));
+    int64_t groups =
+        ceil_div(row_tiles, band) * band * ceil_div(p.N, tile.bn / projections()) * parts;
     if (tile.loop->most_groups) groups = std::min<int64_t>(groups, tile.loop->most_groups(tile));
-    return {GemmParams{p, row_tiles, segment, band}, groups, tile.loop->threads(tile)};
+    return {GemmParams{p, row_tiles, segment, band, parts}, groups, tile.loop->threads(tile)};
   }
 
   Dispatch gemv_dispatch(const MatmulParams& p, const mx::array& out) const {
     const int width = transpose ? kRowsPerSimd / projections() : kGevmColumns;
     const auto [split_slots, split_k] = choose_split(p, up.format, transpose, tile.split_k);
-    return {GemvParams{p, split_slots, split_k}, int64_t(out.size() / p.N) * ceil_div(p.N, width),
-            32 * split_slots * split_k};
+    return {GemvParams{p, split_slots, split_k},
+            int64_t(out.size() / out_width()) * ceil_div(p.N, width), 32 * split_slots * split_k};
   }
 
   std::function<void()> cpu_task(const Operands& in, std::vector<mx::array>& out,
                                  const Engine& engine) const {
-    const auto matrix = [&](const Format& format, int first) {
-      return cpu::Matrix{format,
+    const auto matrix = [&](const Stack& stack, int first) {
+      return cpu::Matrix{stack.format,
                          data_of<uint8_t>(in[first + kCodes]),
                          data_of<uint8_t>(in[first + kScales]),
                          data_of<uint8_t>(in[first + kBiases]),
                          data_of<uint8_t>(in[first + kBias]),
-                         data_of<float>(in[first + kColumnScales])};
+                         data_of<float>(in[first + kColumnScales]),
+                         data_of<uint8_t>(in[first + kLoraB]),
+                         element_of(in[first + kLoraB]),
+                         stack.lora_rank};
     };
     const MatmulParams p = params(in);
-    const cpu::Matmul matmul{
-        .params = p,
-        .slots = host_slots(p.slots, in[kIds], in[kSourceIds], in[kExpertMap]),
-        .x = data_of<uint8_t>(in[kX]),
-        .x_type = element_of(in[kX]),
-        .up = matrix(up.format, kUp),
-        .gate = gate ? std::optional(matrix(gate->format, kGate)) : std::nullopt,
-        .transpose = transpose,
-        .activation = activation,
-        .row_scales = data_of<uint8_t>(row_scales(in)),
-        .out = data_of<uint8_t>(out[0]),
-        .out_type = out_type,
-        .int8_activations = engine.int8_activations,
-        .is_invariant = is_invariant};
+    const cpu::Matmul matmul{.params = p,
+                             .slots = host_slots(p.slots, in[kIds], in[kSourceIds], in[kExpertMap]),
+                             .x = data_of<uint8_t>(in[kX]),
+                             .x_type = element_of(in[kX]),
+                             .up = matrix(up, kUp),
+                             .gate = gate ? std::optional(matrix(*gate, kGate)) : std::nullopt,
+                             .transpose = transpose,
+                             .activation = activation,
+                             .row_scales = data_of<uint8_t>(row_scales(in)),
+                             .out = data_of<uint8_t>(out[0]),
+                             .out_type = out_type,
+                             .int8_activations = engine.int8_activations,
+                             .is_invariant = is_invariant,
+                             .lora_ids = data_of<uint32_t>(in[kLoraIds]),
+                             .lora_rows = data_of<float>(in[kLoraRows])};
     return [matmul, set = engine.instruction_set] { cpu::run(matmul, set); };
   }
 
   bool operator==(const Matmul& other) const {
     const auto settings = [](const Matmul& p) {
-      return std::tie(p.layout, p.tile, p.is_invariant, p.up, p.gate, p.transpose, p.activation,
-                      p.out_type);
+      return std::tie(p.layout, p.tile, p.table_rows, p.lora_experts, p.is_invariant, p.up, p.gate,
+                      p.transpose, p.activation, p.out_type);
     };
     return settings(*this) == settings(other) &&
            std::memcmp(&fixed, &other.fixed, sizeof(fixed)) == 0;
@@ -224,21 +252,23 @@ struct Matmul {
 };
 
 // Adds the matrix's operands, or leaves their places empty.
-std::optional<Stack> append(Arguments& operands, const Matrix* matrix, const Tile& tile,
+std::optional<Stack> append(Arguments& operands, const Matrix* matrix, const MatmulOptions& options,
                             const Builder& builder) {
   if (!matrix) {
     operands.resize(operands.size() + kGate - kUp, {});
     return std::nullopt;
   }
-  const bool scales_in_vectors = tile.loop && tile.loop->loads_scales_as_vectors;
+  const bool scales_in_vectors = options.tile.loop && options.tile.loop->loads_scales_as_vectors;
   const Alignment of_scales = scales_in_vectors ? Alignment::vector : Alignment::element;
   operands.insert(operands.end(), {{matrix->codes, Alignment::vector},
                                    {matrix->scales, of_scales},
                                    {matrix->biases, of_scales},
                                    {matrix->bias, Alignment::element},
-                                   {matrix->column_scales, Alignment::element}});
+                                   {matrix->column_scales, Alignment::element},
+                                   {matrix->lora_b, Alignment::vector}});
   return Stack{matrix->format, matrix->is_preshuffled, builder.engine.runs_shaders(),
-               scales_in_vectors};
+               scales_in_vectors,
+               matrix->lora_b ? matrix->lora_b->shape(options.transpose ? 2 : 1) : 0};
 }
 
 }  // namespace
@@ -250,24 +280,32 @@ const std::vector<std::string>& activation_names() {
   return names;
 }
 
-mx::array multiply(Builder& builder, const SlotArrays& slots, const MaybeArray& table,
+mx::array multiply(Builder& builder, const SlotArrays& slots, const MaybeTable& table,
                    const Matrix& up, const Matrix* gate, const MaybeArray& row_scales,
                    const MatmulOptions& options) {
-  Arguments operands{{slots.x, Alignment::vector}, slots.ids, slots.source_ids, slots.expert_map};
+  Arguments operands{
+      {slots.x, Alignment::vector}, slots.ids, slots.source_ids, slots.expert_map, {}, {}};
+  if (options.lora_rows) {
+    operands[kLoraIds] = *slots.lora_ids;
+    operands[kLoraRows] = {*options.lora_rows, Alignment::vector};
+  }
+  const MaybeArray& lora_b = gate && gate->lora_b ? gate->lora_b : up.lora_b;
   const Matmul op{.layout = slots.layout,
                   .tile = options.tile,
+                  .table_rows = options.tile.loop && table ? table->tile_rows : 0,
                   .is_invariant = builder.plan.is_invariant,
-                  .up = *append(operands, &up, options.tile, builder),
-                  .gate = append(operands, gate, options.tile, builder),
+                  .up = *append(operands, &up, options, builder),
+                  .gate = append(operands, gate, options, builder),
                   .transpose = options.transpose,
                   .activation = options.activation,
                   .out_type = element_of(options.out_type),
+                  .lora_experts = lora_b ? lora_b->shape(0) : 0,
                   .fixed = {.K = options.transpose ? up.length : up.rows,
                             .N = options.transpose ? up.rows : up.length,
                             .up = up.params,
                             .gate = gate ? gate->params : MatrixParams{.rows_per_scale = 1},
                             .activation = options.activation_params}};
-  if (op.tile.loop) operands.push_back(table);
+  if (op.tile.loop) operands.push_back(table ? Argument(table->array) : Argument());
   operands.push_back({row_scales, Alignment::element});
   return apply(builder, op, operands, {options.out_type})[0];
 }

@@ -18,6 +18,11 @@ struct Matrix {
   int experts;
   int rows;
   int length;
+  // An adapter. `multiply` reads only B, which lies as the weights do.
+  MaybeArray lora_a;
+  MaybeArray lora_b;
+
+  bool has_float32_codes() const { return format.bits == 32; }
 };
 
 struct MatmulOptions {
@@ -26,11 +31,12 @@ struct MatmulOptions {
   Activation activation = Activation::identity;
   ActivationParams activation_params{};
   mx::Dtype out_type = mx::float32;
+  const mx::array* lora_rows = nullptr;  // With an adapter: float32 A x for each slot, gate first.
 };
 
 // One row for each slot, in one launch. A GEMV takes `row_scales` for each of a token's slots, and
 // sums its rows. Tiles take them only with one slot per token.
-mx::array multiply(Builder& builder, const SlotArrays& slots, const MaybeArray& table,
+mx::array multiply(Builder& builder, const SlotArrays& slots, const MaybeTable& table,
                    const Matrix& up, const Matrix* gate, const MaybeArray& row_scales,
                    const MatmulOptions& options);
 

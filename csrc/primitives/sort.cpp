@@ -122,8 +122,8 @@ std::vector<mx::array> sort_slots(Builder& builder, const SlotArrays& slots,
   return sorted<SortExperts>(builder, slots, options, 6);
 }
 
-mx::array sort_for_tiles(Builder& builder, const SlotArrays& slots, int tile_rows) {
-  return sorted<SortForTiles>(builder, slots, {.block = tile_rows}, 1)[0];
+Table sort_for_tiles(Builder& builder, const SlotArrays& slots, int tile_rows) {
+  return {sorted<SortForTiles>(builder, slots, {.block = tile_rows}, 1)[0], tile_rows};
 }
 
 }  // namespace moe

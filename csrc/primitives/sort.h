@@ -14,6 +14,8 @@ struct SlotArrays {
   MaybeArray source_ids;
   MaybeArray expert_map;
   SlotLayout layout;
+  // With an adapter: each kept slot's expert among the adapters, in words as wide as those of ids.
+  MaybeArray lora_ids;
 
   SlotParams params() const {
     return layout.params(pointer_to(x), pointer_to(ids), pointer_to(source_ids),
@@ -41,6 +43,17 @@ std::vector<mx::array> sort_slots(Builder& builder, const SlotArrays& slots,
                                   const SortOptions& options);
 
 // The matmuls' table, which is a single array since each costs the host an allocation.
-mx::array sort_for_tiles(Builder& builder, const SlotArrays& slots, int tile_rows);
+struct Table {
+  mx::array array;
+  int tile_rows;
+};
+
+inline int table_tiles(const SlotParams& slots, int tile_rows) {
+  return int(SortOptions{tile_rows}.rows(slots.count, slots.experts) / tile_rows);
+}
+
+using MaybeTable = std::optional<Table>;
+
+Table sort_for_tiles(Builder& builder, const SlotArrays& slots, int tile_rows);
 
 }  // namespace moe

@@ -1,4 +1,4 @@
-// The loop for every Apple GPU when there is no transpose. Both operands are staged as float32,
+// A tuner's other choice on every Apple GPU. Both operands are staged as float32,
 // since the M1 and M2 have to emulate bfloat16.
 #pragma once
 

@@ -14,6 +14,7 @@ struct Job {
   Schedule schedule;
   Projection up;
   Projection gate;
+  Adapters adapters;
   MatmulParams p;
 
   MOE_FUNC Tile<P> tile(TilePlace place, const threadgroup int* x_rows = nullptr,
@@ -30,7 +31,9 @@ struct Job {
                    p.K,
                    p.N,
                    row_scales,
-                   p.row_scale_type};
+                   p.row_scale_type,
+                   adapters,
+                   P::kHasLora ? adapters.expert(schedule.slot(place.first_row)) : 0};
   }
 
   // No tile holds a dropped slot, but its row must be zero. `simds` SIMD groups take turns.
@@ -40,8 +43,8 @@ struct Job {
       uint dropped = lanes_where(own < p.slots.count && schedule.slots.expert(own) < 0);
       for (int slot = first; dropped != 0; slot += simds, dropped >>= 1) {
         if ((dropped & 1) == 0) continue;
-        device typename P::Out* to = out + size_t(slot) * size_t(p.N);
-        for (int at = lane; at < p.N; at += kSimdSize) {
+        device typename P::Out* to = out + size_t(slot) * size_t(P::out_width(p.N));
+        for (int at = lane; at < P::out_width(p.N); at += kSimdSize) {
           to[at] = static_cast<typename P::Out>(0.0f);
         }
       }

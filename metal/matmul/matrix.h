@@ -2,6 +2,7 @@
 #pragma once
 
 #include "metal/matmul/format.h"
+#include "metal/matmul/lora.h"
 
 namespace moe {
 
@@ -109,7 +110,7 @@ struct Matrix {
 
 // What a matmul is specialised on. With no gate, `GateFormat` repeats `UpFormat`.
 template <typename XType, typename OutType, typename UpFormat, typename GateFormat, bool Gated,
-          typename Function, bool Transpose, bool HasRowScales>
+          typename Function, bool Transpose, bool HasRowScales, typename LoraType>
 struct Matmul {
   using X = XType;
   using Out = OutType;
@@ -119,6 +120,9 @@ struct Matmul {
   static MOE_CONSTANT bool kTranspose = Transpose;
   // For tiles only. A GEMV looks at run time.
   static MOE_CONSTANT bool kHasRowScales = HasRowScales;
+  static MOE_CONSTANT bool kHasLora = LoraType::kRanks != 0;
+  // Whether a row of the output has the gate's columns and then up's.
+  static MOE_CONSTANT bool kKeepsBoth = Gated && is_same_v<Function, activation::identity>;
   // Weight rows that one output column takes.
   static MOE_CONSTANT int kProjections = Gated ? 2 : 1;
   // What K is a multiple of.
@@ -131,6 +135,21 @@ struct Matmul {
   template <typename Math = ShaderMath>
   MOE_FUNC static Out output(float gate, float up, ActivationParams p) {
     return static_cast<Out>(Function::template of<Math>(Gated ? gate : up, Gated ? up : 1.0f, p));
+  }
+
+  MOE_FUNC static int out_width(int N) { return kKeepsBoth ? 2 * N : N; }
+
+  // `to` is the column's place in a row of the output.
+  template <typename Math = ShaderMath>
+  MOE_FUNC static void write(device Out* to, int N, float gate, float up, ActivationParams p) {
+    to[0] = output<Math>(gate, up, p);
+    if (kKeepsBoth) to[N] = static_cast<Out>(up);
+  }
+
+  MOE_FUNC static float with_lora(float value, Adapters all, bool is_gate, int expert, int slot,
+                                  int column) {
+    return LoraType::template added_to<Transpose>(value, all, Gated && is_gate, expert, slot,
+                                                  column);
   }
 
   MOE_FUNC static Matrix matrix(Projection all, int expert, int K, int N) {

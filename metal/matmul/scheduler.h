@@ -38,9 +38,10 @@ struct Schedule {
     return RowTile{slots.expert(first), first, segment, position % ceil_div(segment, BM)};
   }
 
-  // An expert's tiles share its rows as evenly as multiples of `RowStep` allow.
+  // An expert's tiles share its rows as evenly as multiples of `RowStep` allow. Where each of the
+  // table's tiles stands for several `parts`, the last of them may be left with no rows.
   template <int BM, int RowStep, int Columns>
-  MOE_FUNC TilePlace place(long position, int columns) const thread {
+  MOE_FUNC TilePlace place(long position, int columns, int parts = 1, int part = 0) const thread {
     const Quotient in_band = divided(position, band * ceil_div(columns, Columns));
     const long down = in_band.whole * band + in_band.rest % band;
     const RowTile own = down < row_tiles ? row_tile<BM>(int(down)) : RowTile{-1, 0, 0, 0};
@@ -48,8 +49,9 @@ struct Schedule {
 
     const int height =
         RowStep == BM ? BM : ceil_div(own.rows, ceil_div(own.rows, BM) * RowStep) * RowStep;
-    const int remaining = own.rows - own.index * height;
-    return TilePlace{own.expert, own.first_row + own.index * height, min(remaining, height),
+    const int before = (own.index * parts + part) * height;
+    const int remaining = own.rows - before;
+    return TilePlace{own.expert, own.first_row + before, min(remaining, height),
                      in_band.rest / band * Columns};
   }
 };

@@ -10,6 +10,7 @@ namespace moe {
 template <typename P>
 struct OutRow {
   device typename P::Out* to;
+  int slot;
   float scale;
   bool is_inside;
 };
@@ -41,6 +42,8 @@ struct Tile {
   int N;
   const device uchar* row_scales;
   Element row_scale_type;
+  Adapters adapters;
+  int lora_expert;
 
   MOE_FUNC const device X* x_row(int row) const thread { return P::row_of(x, x_rows[row], K); }
 
@@ -50,17 +53,24 @@ struct Tile {
 
   MOE_FUNC OutRow<P> out_row(int row) const thread {
     const int slot = slots[row];
-    return OutRow<P>{out + size_t(slot) * size_t(N) + first_column, row_scale(slot), row < rows};
+    return OutRow<P>{out + size_t(slot) * size_t(P::out_width(N)) + first_column, slot,
+                     row_scale(slot), row < rows};
   }
 
   MOE_FUNC Finish finish(Matrix matrix, int column) const thread {
     return matrix.finish(min(first_column + column, N - 1));
   }
 
-  // Takes finished projections.
+  MOE_FUNC float with_lora(float value, bool is_gate, int slot, int column) const thread {
+    return P::with_lora(value, adapters, is_gate, lora_expert, slot, first_column + column);
+  }
+
+  // Takes projections that lack only their adapters' terms.
   MOE_FUNC void store(OutRow<P> row, int column, float gate_value, float up_value) const thread {
     if (!row.is_inside || first_column + column >= N) return;
-    row.to[column] = P::output(gate_value, up_value * row.scale, activation);
+    if (P::kGated) gate_value = with_lora(gate_value, true, row.slot, column);
+    up_value = with_lora(up_value, false, row.slot, column);
+    P::write(row.to + column, N, gate_value, up_value * row.scale, activation);
   }
 
   MOE_FUNC ColumnPair column_pair(int even_n) const thread {

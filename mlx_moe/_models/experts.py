@@ -5,7 +5,7 @@ from typing import Any
 
 import mlx.core as mx
 
-from mlx_moe._models import projections, unfused
+from mlx_moe._models import lora, projections, unfused
 from mlx_moe._models.formula import Formula, formula_of
 from mlx_moe._models.share import Share, with_summed_gradients
 from mlx_moe._models.swap import Module, Swapped, with_children
@@ -146,9 +146,17 @@ def _local(
 ) -> mx.array:
     floats = [x]
     parts = [projections.gather(leaf, floats) for leaf in leaves]
+    # The halves of a joined adapter's B would be copied on every call.
+    is_adapted = None in parts and not formula.is_joined
+    if is_adapted:
+        parts = [
+            part or lora.gather(leaf, floats) for part, leaf in zip(parts, leaves, strict=True)
+        ]
     if formula.activation is None or None in parts:
         rows, is_kept = unfused.outputs(layer, formula, leaves, x, ids)
         return _summed(rows, weights if weights is None else mx.where(is_kept, weights, 0), dtype)
+    if is_adapted:
+        leaves = [leaf.get("linear", leaf) for leaf in leaves]
     if mx.result_type(*floats) != x.dtype:
         x, dtype = _promoted(leaves, x, dtype)
     winners: Winners | None = layer._winners

@@ -45,7 +45,8 @@ def gather_qmm(
     weights = blank_weights()
     weights.weight, weights.scales, weights.biases = w, scales, biases
     weights.group_size, weights.bits, weights.mode = group_size, bits, mode
-    weights.bias, weights.global_scale, weights.block = None, global_scale, None
+    weights.bias = weights.block = weights.lora = None
+    weights.global_scale = global_scale
     y = _matmul.run(stream, (x, weights, lhs_indices, rhs_indices, transpose))[0]
     if not _ext.is_traced(y):
         return y
@@ -77,13 +78,14 @@ def _differentiable(
     stream: Stream,
 ) -> mx.array:
     def gradients(pullback: Pullback) -> Named:
-        return _gradients(pullback, with_arrays(weights, pullback.inputs), transpose)
+        return matmul_gradients(pullback, with_arrays(weights, pullback.inputs), transpose)
 
     inputs = {"x": x, "lhs_indices": left, "rhs_indices": right, **named_arrays(weights)}
     return with_gradient("gather_qmm", [y], composing("gather_qmm", gradients), inputs, stream)[0]
 
 
-def _gradients(pullback: Pullback, weights: ExpertWeights, transpose: bool) -> Named:
+def matmul_gradients(pullback: Pullback, weights: ExpertWeights, transpose: bool) -> Named:
+    """For a `composed` function. Of the inputs it reads x, the indices and what is wanted."""
     inputs, _, (cotangent,), wanted = pullback
     x, lhs_indices = inputs["x"], inputs.get("lhs_indices")
     if 0 in (cotangent.size, x.size, weights.weight.size):

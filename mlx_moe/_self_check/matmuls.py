@@ -2,16 +2,19 @@
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
+from typing import Any
 
 import mlx.core as mx
 import numpy as np
 
 from mlx_moe import _ext
+from mlx_moe._activation import KINDS
 from mlx_moe._blocks import Block
 from mlx_moe._self_check import casts, routing
 from mlx_moe._self_check.sample import Draws, Sample, array
 from mlx_moe._weights import FLOAT_TYPES, ExpertWeights, packing, resolved, row_length
-from mlx_moe.reference.arrays import Array
+from mlx_moe.reference.arrays import Array, to_numpy
 
 _EXPERTS = 4
 # More than the sort counts in one pass.
@@ -28,6 +31,7 @@ class _Sizes:
     def __init__(self, plan: _ext.Plan | None, is_ragged: bool) -> None:
         assert plan is not None
         self.tile, self.down, self.is_ragged = plan.tile, plan.down, is_ragged
+        self._counts_first = plan.counts_first
         self.is_tiled = plan.down.bm > 0
         tiles = plan.tile, plan.down
         self.bm = max(tile.bm for tile in tiles) or 2
@@ -35,7 +39,8 @@ class _Sizes:
         self.bk = max(tile.bk or _DEFAULT_BK for tile in tiles)
 
     def plan(self, *, sorts: bool = True, counts_first: bool = False) -> _ext.Plan:
-        return _ext.Plan(self.tile, counts_first, sorts, self.down)
+        """Counting first has a kernel of its own, so a call that needs it gets its own check."""
+        return _ext.Plan(self.tile, counts_first and self._counts_first, sorts, self.down)
 
     def n(self, given: int, multiple: int = 1) -> int:
         return self._size(self.bn, 1, given, multiple)
@@ -74,8 +79,9 @@ def _multiple(*weights: ExpertWeights | None) -> int:
     return max((packing(w).group_size for w in weights if w is not None), default=1)
 
 
-def expert_mlp(call: Sample, is_ragged: bool) -> Iterator[Sample]:
-    x, _, weights, gate, up, down, (kind, _, _), _, dtype, fp8_activations = call.arguments
+def _layers(call: Sample, is_ragged: bool, multiple: int = 1) -> Iterator[Sample]:
+    """Every width is a multiple of `multiple`."""
+    x, _, weights, gate, up, down, (kind, _, _), _, dtype, fp8_activations = call.arguments[:10]
     sizes, draws = _Sizes(call.plan, is_ragged), Draws()
     given_k, given_hidden, given_n = x.shape[-1], up.weight.shape[1], down.weight.shape[1]
     gate, up, down = (
@@ -114,19 +120,26 @@ def expert_mlp(call: Sample, is_ragged: bool) -> Iterator[Sample]:
         )
         return Sample("expert_mlp", arguments, sizes.plan(counts_first=not is_full))
 
-    k, hidden = sizes.k(given_k, _multiple(gate, up)), sizes.hidden(given_hidden, _multiple(down))
-    yield sample(
-        array(sizes.skewed_ids(draws)), _EXPERTS, k, hidden, sizes.n(given_n), is_full=True
-    )
+    of_k, of_hidden = (max(multiple, _multiple(*own)) for own in ((gate, up), (down,)))
+    k, hidden = sizes.k(given_k, of_k), sizes.hidden(given_hidden, of_hidden)
+    n = sizes.n(given_n, multiple)
+    yield sample(array(sizes.skewed_ids(draws)), _EXPERTS, k, hidden, n, is_full=True)
     experts, ids = sizes.sparse_ids()
     if sizes.is_tiled:
-        k = sizes.k(given_k, _multiple(gate, up), 0)
-        hidden = sizes.k(given_hidden, _multiple(down), 0) if is_ragged else hidden
-    yield sample(array(ids, mx.int64), experts, k, hidden, sizes.n(given_n), is_full=False)
+        k = sizes.k(given_k, of_k, 0)
+        hidden = sizes.k(given_hidden, of_hidden, 0) if is_ragged else hidden
+    yield sample(array(ids, mx.int64), experts, k, hidden, n, is_full=False)
 
+
+def expert_mlp(call: Sample, is_ragged: bool) -> Iterator[Sample]:
+    yield from _layers(call, is_ragged)
+    x, _, _, _, _, down, _, _, dtype, fp8_activations = call.arguments
+    given_n, given_hidden = down.weight.shape[1], call.arguments[4].weight.shape[1]
+    down = replace(resolved(down, given_hidden), lora=None)
     for own in FLOAT_TYPES:
         yield from routing.weighted_sums(own, given_n)
-    sizes = _Sizes(_ext.Plan(sizes.down), is_ragged)
+    assert call.plan is not None
+    sizes = _Sizes(_ext.Plan(call.plan.down), is_ragged)
     yield from _gathers(sizes, x.dtype, down, True, given_n, given_hidden)
     if down.block is not None:
         yield from _scaled(
@@ -135,6 +148,29 @@ def expert_mlp(call: Sample, is_ragged: bool) -> Iterator[Sample]:
     if fp8_activations:
         yield from casts.encodings(x.dtype, 0, (1, 128), False)
         yield from casts.decodings(x.dtype, 0, (1, 128))
+
+
+def expert_mlp_gradient(call: Sample, is_ragged: bool) -> Iterator[Sample]:
+    """At a kink, rounding would decide the slope. So the matmuls are tried around a smooth
+    activation, and the call's own on projections that their biases keep clear of any kink."""
+    draws, smooth = Draws(), (KINDS.index("swiglu"), 0.0, math.inf)
+
+    def sample(layer: Sample, *arguments: Any) -> Sample:
+        x, ids, weights, _, _, down = arguments[:6]
+        tokens = ids.shape if weights is None else ids.shape[:-1]
+        cotangent = draws.normal(*tokens, down.weight.shape[1], dtype=x.dtype)
+        return Sample(call.op, (*arguments, cotangent, None, 0), layer.plan)
+
+    def held_by_bias(own: ExpertWeights) -> ExpertWeights:
+        levels = draws.random.choice([-2, -0.6, 0.6, 2], own.weight.shape[:2])
+        return replace(own, bias=array(levels, mx.float32))
+
+    for layer in _layers(call, is_ragged, 16):
+        x, ids, weights, gate, up, down, activation, *rest = layer.arguments
+        yield sample(layer, x, ids, weights, gate, up, down, smooth, *rest)
+        small = array(to_numpy(x) / 128, x.dtype)
+        gate, up = gate and held_by_bias(gate), held_by_bias(up)
+        yield sample(layer, small, ids, weights, gate, up, down, activation, *rest)
 
 
 def forms_of(call: Sample) -> Iterator[Sample]:

@@ -1,5 +1,6 @@
 """Small random problems. NumPy makes them, which involves no stream and no random state of MLX."""
 
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import mlx.core as mx
@@ -11,6 +12,7 @@ from mlx_moe._weights import (
     FLOAT_TYPES,
     GLOBAL_SCALE_UNIT,
     ExpertWeights,
+    LoRA,
     named_arrays,
     packing,
     with_arrays,
@@ -65,15 +67,23 @@ class Draws:
             made = self._in_blocks(like, shape, size, is_full)
         else:
             made = self._in_groups(like, shape, size, is_full)
+        lora = like.lora and self._lora(like.lora, shape, size)
         if not is_full:
-            return made
+            return replace(made, lora=lora)
         dtype = FLOAT_TYPES[self.random.randint(3)] if like.bias is None else like.bias.dtype
         made.bias = self.normal(*shape[:-1], dtype=dtype)
         if like.block is not None:
-            return made
+            return replace(made, lora=lora)
         arrays = named_arrays(made)
         views = {name: _every_other_row(own) for name, own in arrays.items() if own.ndim > 1}
-        return with_arrays(made, arrays | views)
+        return replace(with_arrays(made, arrays | views), lora=lora)
+
+    def _lora(self, like: LoRA, shape: tuple[int, ...], size: float) -> LoRA:
+        """Its term is about as large as the projection."""
+        (experts, n, k), rank, scale = shape, like.a.shape[1], self.random.uniform(2, 4)
+        a = self.random.standard_normal((experts, rank, k)) * size
+        b = self.random.standard_normal((experts, n, rank)) * rank**-0.5 / scale
+        return LoRA(array(a, like.a.dtype), array(b, like.b.dtype), scale)
 
     def _in_blocks(
         self, like: ExpertWeights, shape: tuple[int, ...], size: float, is_full: bool

@@ -25,6 +25,7 @@ SAMPLERS: dict[str, Callable[[Sample, bool], Iterable[Sample]]] = {
     "cast": casts.cast,
     "cast_back": casts.cast_back,
     "expert_mlp": matmuls.expert_mlp,
+    "expert_mlp_gradient": matmuls.expert_mlp_gradient,
     "gather_qmm": matmuls.gather_qmm,
     "permute": routing.permute,
     "route": routing.route,

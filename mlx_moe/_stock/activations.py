@@ -1,4 +1,4 @@
-"""The activations. MLX differentiates these formulas for every engine."""
+"""The activations, for the stock path and for layers that are differentiated as matmuls."""
 
 import math
 from collections.abc import Callable

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
 
 import mlx.core as mx
 
@@ -156,8 +157,13 @@ def expert_mlp(
 
     def project(slots: Slots, rows: mx.array, projection: ExpertWeights) -> mx.array:
         rows = rounded_to_fp8(rows) if fp8_activations else rows
-        slots = slots._replace(rows=widened(promoted(rows, projection)))
-        return (matmul or _matmul)(slots, resolved(projection, rows.shape[-1]))
+        slots, product = slots._replace(rows=widened(promoted(rows, projection))), matmul or _matmul
+        y = product(slots, resolved(replace(projection, lora=None), rows.shape[-1]))
+        if projection.lora is None:
+            return y
+        for stack in projection.lora[:2]:
+            rows = product(slots._replace(rows=rows.astype(mx.float32)), ExpertWeights(stack))
+        return y + float(projection.lora.scale) * rows
 
     def layer(slots: Slots) -> mx.array:
         first = project(slots, slots.rows, up).astype(mx.float32)

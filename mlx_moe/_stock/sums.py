@@ -5,7 +5,8 @@ A scatter would add in the array's own type, and on a GPU in any order.
 
 import mlx.core as mx
 
-from mlx_moe import _ext, _graph
+from mlx_moe import _engines, _ext, _graph
+from mlx_moe._gradient import Named, Pullback, composing, with_gradient
 
 
 def outer_sums(left: mx.array, right: mx.array, ids: mx.array, count: int) -> mx.array:
@@ -13,6 +14,21 @@ def outer_sums(left: mx.array, right: mx.array, ids: mx.array, count: int) -> mx
 
     `left` is [..., M, N] and `right` [..., M, K], with the batch axes of the int32 `ids`.
     """
+    (path, *_), stream = _engines.resolve(_graph.stream())
+    if path.name != "cpu" or 0 in (left.size, right.size):
+        return _segmented_sums(left, right, ids, count)
+    sums = _ext.outer_sums(path.engine, stream, left, right, ids, count)
+
+    def gradients(pullback: Pullback) -> Named:
+        left, right, ids = pullback.inputs.values()
+        own = mx.where((ids >= 0)[..., None, None], pullback.cotangents[0][mx.maximum(ids, 0)], 0)
+        return {"left": right @ own.swapaxes(-1, -2), "right": left @ own}
+
+    inputs = {"left": left, "right": right, "ids": ids}
+    return with_gradient("a sum", [sums], composing("a sum", gradients), inputs, stream)[0]
+
+
+def _segmented_sums(left: mx.array, right: mx.array, ids: mx.array, count: int) -> mx.array:
     order = mx.argsort(ids.flatten())
     firsts = mx.searchsorted(ids.flatten()[order], mx.arange(count + 1)).astype(mx.uint32)
     segments = mx.stack([firsts[:-1], firsts[1:]], axis=1) * left.shape[-2]
@@ -49,7 +65,7 @@ def sums_by_id(values: mx.array, ids: mx.array, count: int) -> mx.array:
         is_finite = mx.isfinite(rows)
         parts = [mx.where(is_finite, high, rows), mx.where(is_finite, rows - high, 0)]
         rows = mx.concatenate(parts, axis=1)
-    sums = outer_sums(mx.ones((*rows.shape[:2], 1)), rows, ids, count)
+    sums = outer_sums(mx.ones((*rows.shape[:2], 1)), rows, ids.flatten(), count)
     return sums.reshape(count, *values.shape[ids.ndim :])
 
 

@@ -121,6 +121,9 @@ def expert_mlp(
         if fp8_activations:
             inputs = wide(cast_back(*per_token_cast(inputs), block=(1, 128), dtype=x.dtype))
         outputs: Array = inputs @ dequantize(projection, expert, inputs.shape[-1]).T
+        if projection.lora is not None:
+            a, b, scale = projection.lora
+            outputs = outputs + scale * (inputs @ wide(a[expert]).T) @ wide(b[expert]).T
         return outputs if projection.bias is None else outputs + wide(projection.bias[expert])
 
     y = np.zeros((*experts.shape, down.weight.shape[1]))

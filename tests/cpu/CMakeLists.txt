@@ -1,7 +1,11 @@
 cmake_minimum_required(VERSION 3.25)
 project(moe_cpu_checks CXX)
 
-add_subdirectory(../../csrc/cpu moe_cpu)
+if(WITH_EXTENSION)
+  add_subdirectory(../.. extension)
+else()
+  add_subdirectory(../../csrc/cpu moe_cpu)
+endif()
 foreach(check check_cast check_matmul check_parallel)
   add_executable(${check} ${check}.cpp)
   target_link_libraries(${check} moe_cpu)

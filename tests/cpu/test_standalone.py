@@ -7,11 +7,11 @@ import subprocess
 from pathlib import Path
 
 import pytest
+from support import sanitized as with_sanitizers
 
-pytestmark = pytest.mark.long
+pytestmark = [pytest.mark.long, with_sanitizers.on_one_worker]
 
 ARM_COMPILER = "aarch64-linux-gnu-g++"
-SANITIZERS = "-fsanitize=address,undefined -fno-sanitize-recover=all"
 
 needs_x86_linux = pytest.mark.skipif(
     (platform.system(), platform.machine()) != ("Linux", "x86_64"), reason="needs x86-64 Linux"
@@ -45,8 +45,9 @@ def build(folder, flags, *options):
 
 
 @pytest.fixture(scope="module")
-def sanitized(tmp_path_factory):
-    return build(tmp_path_factory.mktemp("sanitized"), f"-Og {SANITIZERS}")
+def sanitized():
+    require("cmake")
+    return with_sanitizers.build()
 
 
 def test_matmuls_under_sanitizers(sanitized):

@@ -32,7 +32,7 @@ def checkpoints(tmp_path_factory):
     return folder
 
 
-@pytest.mark.parametrize("ranks", [pytest.param(2, marks=pytest.mark.long), 3])
+@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.long)])
 def test_ranks_give_the_logits_and_gradients_of_one(ranks, checkpoints, tmp_path):
     results = rank_results(ranks, "expert_parallel", checkpoints, tmp_path)
     counts = {"shared_experts": 16, "biases": 7, "stock_router": 2, "unquantized": 5}
@@ -77,6 +77,7 @@ def test_a_publishers_checkpoint_is_split(tmp_path):
         assert len(errors) == 6 and max(errors) < 1e-3
 
 
+@pytest.mark.long
 def test_mlx_lms_sharding_before_and_after_patch(tmp_path):
     for errors in rank_results(2, "sharding", tmp_path, tmp_path):
         assert len(errors) == 8 and max(errors) < 1e-4
@@ -101,6 +102,7 @@ def greedy_text(checkpoint, prompt, tokens):
 
 
 @needs_ring_collectives
+@pytest.mark.long
 def test_generate_on_two_ranks(checkpoint, tmp_path):
     command = [*COMMAND, "generate", "--expert-parallel", "--model", checkpoint]
     log = output_of(on_ranks(2, [*command, "--prompt", "Hello", "-m", 6]), tmp_path)

@@ -10,6 +10,7 @@ from mlx_lm.tuner.utils import load_adapters
 from mlx_lm.utils import dequantize_model, save_model
 
 import mlx_moe
+from mlx_moe._models import unfused
 from models import tiny
 
 
@@ -42,6 +43,7 @@ def test_lora_gives_stocks_gradients_on_our_products(name, patches_first, length
     assert report.lora == report.patched == list(report.fused) != []
     with monkeypatch.context() as without:
         without.delattr(mx, "gather_qmm")
+        without.delattr(unfused, "outputs")
         logits, gradients = model(batch), tiny.gradients(model, batch)
     mlx_moe.unpatch(model)
     tiny.assert_same_logits(logits, model(batch))

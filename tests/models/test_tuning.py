@@ -11,7 +11,7 @@ import pytest
 from metalsim import simulate
 
 import mlx_moe
-from mlx_moe import _engines, _ext, _shaders
+from mlx_moe import _engines, _ext, _self_check, _shaders
 from mlx_moe._models.layers import expert_layers
 from mlx_moe._tuning import cache, tuner
 from mlx_moe._tuning.candidates import Space, tiles_of
@@ -270,8 +270,11 @@ def test_the_first_patch_on_a_mac_compiles_few_kernels(best, monkeypatch, quiet,
     )
     model = tiny.build(dtype=mx.bfloat16)
     mx.eval(model.parameters())
-    _shaders.use_sources()  # Forgets which kernels have passed their check.
+    # These forget which kernels have passed their check.
+    _shaders.use_sources()
+    monkeypatch.setattr(_self_check, "_passed", set())
     with simulated_mac(best, monkeypatch) as run:
         assert mlx_moe.patch(model, tune=True).tuned
-    assert 4 < len({launch.entry for launch in run.launches}) <= 10
+    entries = {launch.entry for launch in run.launches}
+    assert 4 < len(entries) <= 10, "\n".join(sorted(entries))
     assert capsys.readouterr().err.count("\n") == 1

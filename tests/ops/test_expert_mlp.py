@@ -37,6 +37,7 @@ def test_the_chooser_at_each_size(engine, rng, tokens):
     check_layer(engine, *problems.routed(rng, tokens, 4, 18, 128), **layer)
 
 
+@pytest.mark.long_if_simulated
 def test_each_projection_has_its_own_format(engine, tile, rng):
     layer = problems.layer(rng, 4, 160, 96, (Format("affine", 3, 32), NVFP4, MXFP4))
     with tile():

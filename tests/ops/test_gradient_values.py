@@ -65,7 +65,7 @@ def test_a_gathered_row_sums_over_all_of_its_uses(engine):
 
 
 def test_a_token_that_was_sorted_sums_over_all_of_its_slots():
-    """Layers with adapters are differentiated through this."""
+    """Layers that run their projections one by one are differentiated through this."""
     experts = mx.arange(2 * 512).reshape(2, 512) % 7
     gradient = mx.grad(lambda x: total(by_expert(lambda slots: slots.rows, x, experts)))
     assert values(gradient(mx.ones((2, 1, 1, 8), mx.bfloat16))) == [512]

@@ -50,6 +50,7 @@ def test_every_granularity_on_every_tile(engine, tile, rng):
         check(engine, *operands(rng, 150, 70, 256, (1, 128), (3, 128), experts=3))
 
 
+@pytest.mark.long_if_simulated
 def test_row_and_column_scales_on_every_tile(engine, tile, rng):
     with tile():
         check(engine, *operands(rng, 139, 133, 144, (1, 144), (1, 144)))
@@ -73,12 +74,14 @@ def test_row_and_column_scales_on_every_tile(engine, tile, rng):
     ],
     ids=str,
 )
+@pytest.mark.long_if_simulated
 def test_other_blocks(engine, rng, a_block, b_block):
     check(engine, *operands(rng, 21, 67, 400, a_block, b_block))
     check(engine, *operands(rng, 21, 67, 400, a_block, b_block, experts=2))
 
 
 @pytest.mark.parametrize("dtype", [mx.float16, mx.float32], ids=str)
+@pytest.mark.long_if_simulated
 def test_results_are_as_accurate_as_their_type(engine, rng, dtype):
     """With codes from a cast. Where a few terms dwarf the rest, float32 sums round by more."""
     x, w = normal(rng, 70, 272, dtype=dtype), normal(rng, 67, 272)
@@ -143,6 +146,7 @@ def test_layer_with_any_count_of_experts(engine, rng, experts):
     check_layer(engine, x, ids, weights, **fp8_layer(rng, experts, 144, 160))
 
 
+@pytest.mark.long_if_simulated
 def test_layer_on_every_tile(engine, tile, rng):
     made, inputs = fp8_layer(rng, 3, 272, 144), routed(rng, 30, 2, 3, 272)
     shuffled = {name: replace(w, scales=preshuffle_scales(w.scales)) for name, w in made.items()}
@@ -171,6 +175,7 @@ def test_layer_with_fp8_activations(engine, rng):
 
 
 @pytest.mark.parametrize("preshuffled", [False, True])
+@pytest.mark.long_if_simulated
 def test_layer_gradients(engine, rng, preshuffled):
     made = fp8_layer(rng, 3, 136, 144)
     x, ids, weights = routed(rng, 30, 2, 3, 136, mx.float32)

@@ -115,6 +115,7 @@ def test_weights_of_another_type_and_of_any_size(engine, rng, tokens):
 
 
 @pytest.mark.parametrize("tokens", [1, 40])
+@pytest.mark.long_if_simulated
 def test_the_halves_of_a_joined_gate_and_up(engine, rng, tokens):
     joined = problems.weights(rng, (4, 128, 128), UNQUANTIZED).weight
     down = problems.weights(rng, (4, 128, 64), UNQUANTIZED)

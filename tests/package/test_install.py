@@ -68,15 +68,13 @@ def source(tmp_path_factory):
     return copy
 
 
-def built(kind, source, folder):
-    run(sys.executable, "-m", "build", f"--{kind}", "--outdir", folder, source, cwd=folder)
-    (product,) = folder.iterdir()
-    return product
-
-
 @pytest.fixture(scope="module")
 def wheel(source, tmp_path_factory):
-    return built("wheel", source, tmp_path_factory.mktemp("wheel"))
+    """Built from the source archive, which is thereby tested too."""
+    folder = tmp_path_factory.mktemp("wheel")
+    run(sys.executable, "-m", "build", "--outdir", folder, source, cwd=folder)
+    (product,) = folder.glob("*.whl")
+    return product
 
 
 def test_wheel_holds_the_package_and_the_shaders_and_nothing_else(source, wheel):
@@ -100,11 +98,6 @@ def test_wheel_runs_and_explains_a_wrong_mlx(wheel, environment):
         environment.follow_the_import_errors_advice("needs a back end")
     environment.run("pip", "install", "mlx[cpu]==0.32.0")
     environment.follow_the_import_errors_advice(r"installed 0\.32\.0")
-    environment.check_compare()
-
-
-def test_source_archive_runs(source, environment, tmp_path_factory):
-    environment.install(built("sdist", source, tmp_path_factory.mktemp("archive")).as_uri())
     environment.check_compare()
 
 

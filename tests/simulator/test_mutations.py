@@ -22,6 +22,7 @@ BAD_IDS = "ops/test_matmul_edges.py::test_ids_out_of_range_give_zeros"
 NAN_WEIGHT = "ops/test_expert_mlp.py::test_a_dropped_slots_weight_is_ignored_even_if_nan"
 HEIGHTS = "ops/test_schedule.py::test_every_count_of_rows_for_an_expert"
 UNTRANSPOSED = "ops/test_sweeps.py::test_untransposed_matmul -k nvfp4"
+ADAPTERS = "ops/test_backward.py::test_with_adapters -k 45"
 SORT = "ops/test_sort.py::test_any_count_of_experts -k 333"
 FAR = "simulator/test_far_offsets.py"
 
@@ -53,6 +54,16 @@ MUTATIONS = {
     "K tail of the weights unbounded, nax": (
         Edit("matmul/staging.h", "weights.load(!Checked ||", "weights.load(true ||"),
         *("nax", K_TAIL, "out of bounds"),
+    ),
+    "K tail of x unbounded, untransposed": (
+        Edit(
+            "loops/simdgroup_untransposed.h", "!Checked || first_k + x_k", "true || first_k + x_k"
+        ),
+        *("simdgroup", UNTRANSPOSED, "out of bounds"),
+    ),
+    "K tail of the weights unbounded, untransposed": (
+        Edit("loops/simdgroup_untransposed.h", "!Checked || k <", "true || k <"),
+        *("simdgroup", UNTRANSPOSED, "out of bounds"),
     ),
     "weight rows past the matrix read": (
         Edit("matmul/loader.h", "min(r * row_step, matrix.rows - 1 - first)", "r * row_step"),
@@ -94,7 +105,8 @@ MUTATIONS = {
         for file, engine, test, barriers in [
             ("loops/nax.h", "nax", K_TAIL, 2),
             ("loops/simdgroup.h", "simdgroup", K_TAIL, 2),
-            ("loops/staged.h", "simdgroup", UNTRANSPOSED, 2),
+            ("loops/staged.h", "simdgroup", f"{UNTRANSPOSED} --every-tile", 2),
+            ("outer_sums.metal", "nax", ADAPTERS, 1),
             ("gemm.metal", "nax", COLUMNS, 1),
             ("gemv.metal", "nax", COLUMNS, 1),
             ("sort.metal", "nax", SORT, 1),

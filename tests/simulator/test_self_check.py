@@ -194,8 +194,8 @@ HIDDEN_FAULTS = {
     "groups rated by two": ("route", Edit(ROUTE, "best_of == 1 ||", "")),
     "losers excluded": ("route", Edit(ROUTE, "p.losers_score_zero != 0", "false")),
     "always normalized": ("route", Edit(ROUTE, "p.normalize == 0", "false")),
-    "gpt-oss with no clamp": ("swiglu_oai", Edit(ACTIVATIONS, "value > limit ?", "false ?")),
-    "no clamp from below": ("swiglu", Edit(ACTIVATIONS, "value < limit ?", "false ?")),
+    "gpt-oss with no clamp": ("swiglu_oai", Edit(ACTIVATIONS, "value >= limit,", "false,")),
+    "no clamp from below": ("swiglu", Edit(ACTIVATIONS, "value <= limit,", "false,")),
     "expert map ignored": ("swiglu", Edit(SLOTS, "map_size < 0 || id < 0 ?", "true ?")),
     "high words ignored": ("swiglu", Edit(SLOTS, "words == 2", "false")),
     "left indices ignored": ("swiglu", Edit(SLOTS, "p.source_words == 0", "true")),
@@ -327,6 +327,49 @@ def test_right_layers_pass_their_check(mac, rng, format):
         inputs = problems.routed(rng, 5, 2, 4, 128, dtype)
         build = partial(mlx_moe.expert_mlp, *inputs, **layer, activation=kind)
         assert passes_its_check(mac, engine, tile, turn % 2 == 1, build)
+
+
+def training_step(
+    rng, tokens, ranks, formats=(problems.AFFINE4,) * 3, dtype=mx.bfloat16, **options
+):
+    layer = problems.adapted(rng, problems.layer(rng, 4, 128, 64, formats, dtype), ranks)
+    x, ids, weights = problems.routed(rng, tokens, 2, 4, 128, dtype)
+    return partial(
+        mx.grad(lambda x: mlx_moe.expert_mlp(x, ids, weights, **layer, **options).sum()), x
+    )
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    ("name", "tokens", "ranks", "format", "dtype", "kind"),
+    [
+        ("nax", 40, (8, 8, 8), problems.AFFINE4, mx.bfloat16, "swiglu"),
+        ("simdgroup", 40, (0, 5, 16), problems.NVFP4, mx.float16, "relu"),
+        ("simdgroup", 1, (4, 8, 0), problems.UNQUANTIZED, mx.bfloat16, "swiglu_oai"),
+        ("simdgroup", 70, (0, 0, 0), problems.MXFP4, mx.bfloat16, "swiglu_capped"),
+    ],
+    ids=str,
+)
+def test_right_training_steps_pass_their_check(mac, rng, name, tokens, ranks, format, dtype, kind):
+    with mac.asked_for(name):
+        training_step(rng, tokens, ranks, (format,) * 3, dtype, activation=kind)()
+    assert any("activation_gradient" in entry for entry in mac.entries)
+
+
+@pytest.mark.long
+@pytest.mark.parametrize(
+    "edit",
+    [
+        Edit("matmul/lora.h", "(is_gate ? 0 : GateRank)", "0"),
+        Edit("portable/dual.h", "sigmoid * (1.0f - sigmoid)", "sigmoid"),
+        Edit("outer_sums.metal", "weight * factors", "factors"),
+    ],
+    ids=["up takes the gate's term", "a wrong slope", "no routing weight"],
+)
+def test_a_fault_in_a_training_step_is_found(mac, plant, rng, edit):
+    plant(edit)
+    with mac.asked_for("simdgroup"), pytest.raises(RuntimeError, match="differs from the CPU's"):
+        training_step(rng, 1, (8, 8, 8))()
 
 
 @pytest.mark.long

@@ -29,6 +29,19 @@ def test_any_budget_gives_the_same_bits(engine, layer, places, rng):
 
 
 @pytest.mark.long_if_simulated
+@pytest.mark.parametrize("places", [6, 40])
+def test_adapters_stay_with_their_experts(engine, layer, places, rng):
+    streamed, _ = layer.on_disk(places)
+    layer.resident = problems.adapted(rng, layer.resident)
+    for name, own in streamed.items():
+        own.lora = layer.resident[name].lora
+    for tokens in (1, 5, 70):
+        x, ids, weights = layer.inputs(rng, tokens)
+        layer.assert_same(streamed, x, ids.astype(mx.int64), weights)
+        layer.assert_same(streamed, x, ids + 1, None, expert_map=mx.arange(11, -2, -1))
+
+
+@pytest.mark.long_if_simulated
 def test_every_tile_and_every_pair_with_a_gemv(engine, layer, rng):
     streamed, _ = layer.on_disk(6)
     inputs, gemv = layer.inputs(rng, 24), _ext.Tile()

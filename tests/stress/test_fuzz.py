@@ -17,7 +17,7 @@ from support.poison import poisoned
 from support.targets import entered
 
 import mlx_moe
-from mlx_moe import Activation, ExpertWeights, PreshuffledScales, Routing
+from mlx_moe import Activation, ExpertWeights, LoRA, PreshuffledScales, Routing
 from stress.isolation import isolated
 
 REAL_ENGINES = (*mlx_moe.engines(), "stock")
@@ -74,6 +74,7 @@ def valid_calls():
         ("cast_back", {"codes": b, "scales": b_scales, "block": (16, 32)}),
         ("engine", {"name": "cpu"}),
         ("expert_mlp", routed | layer),
+        ("expert_mlp", routed | problems.adapted(rng, layer)),
         ("expert_mlp", routed | problems.layer(rng, 4, 128, 64, (problems.NVFP4,) * 3)),
         ("expert_mlp", routed | problems.fp8_layer(rng, 4, 128, 64)),
         ("expert_mlp", routed | problems.layer(rng, 4, 128, 64, (problems.UNQUANTIZED,) * 3)),
@@ -132,7 +133,7 @@ def spoiled(value, chance):
         return chance.choice(JUNK)
     if isinstance(value, mx.array):
         return spoiled_array(value, chance)
-    if isinstance(value, Routing):
+    if isinstance(value, Routing | LoRA):
         name = chance.choice(value._fields)
         return value._replace(**{name: spoiled(getattr(value, name), chance)})
     if isinstance(value, ExpertWeights):
@@ -170,6 +171,7 @@ def test_every_public_name_is_fuzzed():
     # The records are spoiled inside the calls that take them. The loader needs a checkpoint.
     others = {
         "ExpertWeights",
+        "LoRA",
         "PreshuffledScales",
         "Routing",
         "engines",

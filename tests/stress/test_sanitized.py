@@ -8,13 +8,13 @@ import sysconfig
 from pathlib import Path
 
 import pytest
+from support import sanitized
+from support.sanitized import CHECKOUT
 
-CHECKOUT = Path(__file__).parents[2]
-FLAGS = "-Og -fsanitize=address,undefined -fno-sanitize-recover=all"
 TESTS = (
     "stress/test_fuzz.py",
     *(f"ops/test_{name}.py" for name in ("bad_input", "graph", "gradients", "expert_mlp")),
-    *(f"ops/test_{name}.py" for name in ("route", "sort", "permute")),
+    *(f"ops/test_{name}.py" for name in ("route", "sort", "permute", "lora", "backward")),
 )
 
 
@@ -23,17 +23,11 @@ def library(name):
 
 
 @pytest.mark.long
+@sanitized.on_one_worker
 @pytest.mark.skipif(sys.platform != "linux", reason="preloads GCC's sanitizer library")
 def test_extension_under_sanitizers(tmp_path):
-    build = CHECKOUT / "build/sanitized"
     shutil.copytree(CHECKOUT / "mlx_moe", tmp_path / "mlx_moe")
-    settings = [f"-DCMAKE_CXX_FLAGS={FLAGS}", f"-DPython_EXECUTABLE={sys.executable}"]
-    for arguments in (
-        ["-S", CHECKOUT, "-B", build, "-DCMAKE_CXX_COMPILER=g++", *settings],
-        ["--build", build, "--parallel", str(os.cpu_count())],
-        ["--install", build, "--prefix", tmp_path],
-    ):
-        subprocess.run(["cmake", *arguments], check=True)
+    subprocess.run(["cmake", "--install", sanitized.build(), "--prefix", tmp_path], check=True)
 
     environment = os.environ | {
         "PYTHONPATH": sysconfig.get_path("platlib"),

@@ -1,11 +1,12 @@
 """Random inputs."""
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import mlx.core as mx
 import numpy as np
 
-from mlx_moe import ExpertWeights, _ext
+from mlx_moe import ExpertWeights, LoRA, _ext
 
 DTYPES = (mx.bfloat16, mx.float16, mx.float32)
 
@@ -118,6 +119,22 @@ def layer(rng, experts, width, hidden, formats=(AFFINE4,) * 3, dtype=mx.bfloat16
         "up": weights(rng, (experts, hidden, width), up, dtype, **options),
         "down": weights(rng, (experts, width, hidden), down, dtype, **options),
     }
+
+
+def adapted(rng, layer, ranks=(8, 8, 8), dtype=mx.float32):
+    """With an adapter on each of gate, up and down whose rank is not 0, of a like size."""
+    inputs = {"gate": "down", "up": "down", "down": "up"}
+
+    def with_lora(name, rank):
+        if not (layer[name] and rank):
+            return layer[name]
+        (experts, n, _), k = layer[name].weight.shape, layer[inputs[name]].weight.shape[1]
+        scale = rng.uniform(2, 20)
+        a = rng.standard_normal((experts, rank, k)) * k**-0.5
+        b = rng.standard_normal((experts, n, rank)) * rank**-0.5 / scale
+        return replace(layer[name], lora=LoRA(evaluated(a, dtype), evaluated(b, dtype), scale))
+
+    return {name: with_lora(name, rank) for name, rank in zip(inputs, ranks, strict=True)}
 
 
 def skewed_ids(rng, shape, experts):

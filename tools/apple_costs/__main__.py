@@ -86,8 +86,16 @@ def layers(compiler: Compiler, dtype: mx.Dtype) -> Iterator[Row]:
             yield Row(f"{name}, {tokens} tokens", ours, stock, stock / 1.6)
 
 
+def backward(compiler: Compiler, dtype: mx.Dtype) -> Iterator[Row]:
+    """Tiles with no transpose: cycles per weight, matrix instructions included, and registers"""
+    stock = compiler.stock_gemm(_MODEL, dtype, transpose=False)
+    for loop in compiler.untransposed(_MODEL, dtype):
+        yield Row(loop.name, loop.cycles, stock.cycles, None, loop)
+        yield Row(f"{loop.name}, registers", loop.registers, stock.registers, 80)
+
+
 _TABLES: dict[str, Callable[[Compiler, mx.Dtype], Iterator[Row]]] = {
-    table.__name__: table for table in (decode, registers, tiles, layers)
+    table.__name__: table for table in (decode, registers, tiles, layers, backward)
 }
 
 

@@ -85,6 +85,24 @@ class Compiler:
         )
         return first, down
 
+    def untransposed(self, model: Model, dtype: mx.Dtype) -> list[KLoop]:
+        """The default loops of a backward pass's matmuls, for 8 and 16 rows."""
+        planned = _ext.plan_gather_qmm(
+            _asking(None),
+            mx.cpu,
+            mx.zeros((512, 1, 1, model.hidden), dtype),
+            _weights(model, dtype, model.hidden, model.width),
+            None,
+            mx.zeros((512, model.top_k), mx.uint32),
+            False,
+        )
+        (kernel,) = (k for k in planned.unchecked if k.entry.startswith("gemm"))
+        loops = self._compiled(kernel.source, f"moe::{kernel.entry}", kernel.most_threads)
+        return [
+            KLoop(f"untransposed {rows}", rows, 64, loop)
+            for rows, loop in zip((8, 16), loops, strict=True)
+        ]
+
     def _named(self, tile: _ext.Tile, model: Model, kernel: _ext.Kernel) -> list[KLoop]:
         loops = self._compiled(kernel.source, f"moe::{kernel.entry}", kernel.most_threads)
         pack = 16 if model.bits > 5 or model.group_size == 16 else 32
@@ -115,27 +133,29 @@ class Compiler:
         per_row = {1: 32, 2: 16, 3: 16, 4: 16, 5: 16, 6: 8, 8: 8}[model.bits]
         return KLoop("MLX qmv_fast", 1, 4 * per_row, self._stock(header, entry)[0])
 
-    def stock_gemm(self, model: Model, dtype: mx.Dtype) -> KLoop:
+    def stock_gemm(self, model: Model, dtype: mx.Dtype, *, transpose: bool = True) -> KLoop:
         """The cheaper of its loops, which is for whole tiles."""
-        entry = (
-            f"affine_gather_qmm_rhs<{_TYPES[dtype]}, {model.group_size}, {model.bits}, false, true>"
-        )
+        packing = f"{_TYPES[dtype]}, {model.group_size}, {model.bits}"
+        entry = f"affine_gather_qmm_rhs<{packing}, false, {str(transpose).lower()}>"
         return KLoop("MLX qmm_rhs", 16, 16, self._stock("quantized.h", entry)[0])
 
 
-def _plan(model: Model, dtype: mx.Dtype, tokens: int, plan: _ext.Plan | None) -> _ext.Planned:
+def _weights(model: Model, dtype: mx.Dtype, n: int, k: int) -> ExpertWeights:
+    zeros = mx.zeros((model.experts, n, k), dtype)
+    arrays = mx.quantize(zeros, model.group_size, model.bits, mode=model.mode)
+    return ExpertWeights(*arrays, mode=model.mode)
+
+
+def _asking(plan: _ext.Plan | None) -> _ext.Engine:
     """An op names the kernels that have yet to pass their check, which here is all of them."""
+    return _engines.Path("simdgroup", simulated=True, self_checks=True, plan=plan).engine
 
-    def weights(n: int, k: int) -> ExpertWeights:
-        arrays = mx.quantize(
-            mx.zeros((model.experts, n, k), dtype), model.group_size, model.bits, mode=model.mode
-        )
-        return ExpertWeights(*arrays, mode=model.mode)
 
-    up, down = weights(model.hidden, model.width), weights(model.width, model.hidden)
+def _plan(model: Model, dtype: mx.Dtype, tokens: int, plan: _ext.Plan | None) -> _ext.Planned:
+    up = _weights(model, dtype, model.hidden, model.width)
+    down = _weights(model, dtype, model.width, model.hidden)
     x, ids = mx.zeros((tokens, model.width), dtype), mx.zeros((tokens, model.top_k), mx.uint32)
-    asking = _engines.Path("simdgroup", simulated=True, self_checks=True, plan=plan).engine
     swiglu = Activation("swiglu").fields
     return _ext.plan_expert_mlp(
-        asking, mx.cpu, x, ids, ids.astype(dtype), up, up, down, swiglu, None, None, False
+        _asking(plan), mx.cpu, x, ids, ids.astype(dtype), up, up, down, swiglu, None, None, False
     )

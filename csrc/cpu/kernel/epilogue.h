@@ -1,8 +1,9 @@
-// What happens to a batch's sums: global scale, bias, activation, routing weight and rounding.
+// What happens to a batch's sums: global scale, bias, adapter, activation, routing weight and
+// rounding.
 #pragma once
 
+#include "csrc/cpu/kernel/lora.h"
 #include "csrc/cpu/kernel/vector_math.h"
-#include "csrc/cpu/kernel/weight_rows.h"
 
 namespace moe::cpu {
 namespace {
@@ -71,9 +72,16 @@ void finish_batch(const Task& task, const Batch& batch, Sums gate, Sums up, Sums
   const int columns = task.columns;
   add_scale_and_bias(task, *task.up, batch, up, scratch);
   if (task.gate) add_scale_and_bias(task, *task.gate, batch, gate, scratch);
+  add_lora(task, *task.up, batch, up, scratch);
+  if (task.gate) add_lora(task, *task.gate, batch, gate, scratch);
   for (int row = 0; row < batch.rows; ++row) {
     const int slot = batch.slots[row];
     float* values = up.at(row, 0);
+    if (task.keeps_both) {
+      write_row(task, 2 * int64_t(slot), gate.at(row, 0));
+      write_row(task, 2 * int64_t(slot) + 1, values);
+      continue;
+    }
     if (task.gate || matmul.activation != Activation::identity) {
       kActivateRow[int(matmul.activation)](task, task.gate ? gate.at(row, 0) : nullptr, values);
     }

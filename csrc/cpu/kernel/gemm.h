@@ -33,7 +33,7 @@ class Gemm {
     if (task.matmul->transpose) {
       multiply_transposed(task, w_rows, next, sums, scratch);
     } else {
-      multiply_untransposed(task, w_rows, sums, scratch);
+      multiply_untransposed(task, w_rows, next, sums, scratch);
     }
   }
 
@@ -58,8 +58,8 @@ class Gemm {
     for_each_block<kPanelColumns>(task, w_rows, next, scratch, multiply_block);
   }
 
-  void multiply_untransposed(const Task& task, const WeightRows& w_rows, Sums sums,
-                             Scratch& scratch) const {
+  void multiply_untransposed(const Task& task, const WeightRows& w_rows, const WeightRows& next,
+                             Sums sums, Scratch& scratch) const {
     void (*decode)(const Block&, int, int, int, Words*) = nullptr;
     with_decoder(w_rows.format(), [&]<typename D>(D) { decode = decode_untransposed<D, Dot>; });
     const int into_group = task.first_column % w_rows.format().group;
@@ -68,8 +68,21 @@ class Gemm {
     for (int64_t k = 0; k < K_; k += kDepth) {
       const int depth = lesser(kDepth, K_ - k);
       const Block block = w_rows.copied(k, depth, task.first_column, task.columns, scratch);
+      // The following block is fetched meanwhile, a few weight rows for each half of a panel's
+      // work.
+      const bool is_last = k + kDepth >= K_;
+      int ahead = is_last ? 0 : k + kDepth;
+      const int end = lesser(ahead + kDepth, K_);
+      const int share = divide_up(end - ahead, 2 * divide_up(task.columns, kPanelColumns));
+      const auto fetch_some = [&] {
+        const int stop = lesser(ahead + share, end);
+        (is_last ? next : w_rows).prefetch_rows(ahead, stop, task.first_column, task.columns);
+        ahead = stop;
+      };
       for (int column = 0; column < task.columns; column += kPanelColumns) {
+        fetch_some();
         decode(block, into_group, column, depth, panel);
+        fetch_some();
         multiply_panel(panel, k, sums.from(0, column), idle);
       }
     }

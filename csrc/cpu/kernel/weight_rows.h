@@ -110,6 +110,26 @@ class WeightRows {
     return block;
   }
 
+  // Sends for codes [start, start + length) of some weight rows, and for their scales.
+  void prefetch_rows(int first, int end, int start, int length) const {
+    const auto send_for = [](uintptr_t from, int64_t bytes) MOE_LAMBDA {
+      for (uintptr_t at = from & -kCacheLine; at < from + bytes; at += kCacheLine) {
+        prefetch<Cache::second>(at);
+      }
+    };
+    const int64_t bits = format().bits, size = size_of(format().scale);
+    const bool has_own_scales = matrix_.scales && params_.rows_per_scale == 1;
+    for (int w_row = first; w_row < end; ++w_row) {
+      send_for(address(w_row) + start * bits / 8, length * bits / 8);
+      if (!has_own_scales) continue;
+      const int64_t at = int64_t(expert_) * params_.expert_stride +
+                         int64_t(w_row) * params_.row_stride + (start >> group_shift_);
+      const int64_t bytes = ((length >> group_shift_) + 1) * size;
+      send_for(uintptr_t(matrix_.scales) + at * size, bytes);
+      if (format().has_biases) send_for(uintptr_t(matrix_.biases) + at * size, bytes);
+    }
+  }
+
   void aim_at_scales(int w_row, Lookahead& ahead) const {
     if (params_.group_stride != 1 || params_.rows_per_scale != 1) return;
     const int64_t size = size_of(format().scale), start = scale_index(w_row, 0) * size;
