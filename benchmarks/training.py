@@ -74,7 +74,7 @@ def step(call: Adapted, adapters: Adapters, x: mx.array, ids: mx.array, weights:
 
 
 def x_gradient(call: Any, x: mx.array, ids: mx.array, weights: mx.array) -> Any:
-    """After the result, which a training step needs too."""
+    """After the result."""
     outputs, gradients = mx.vjp(lambda x: call(x, ids, weights), [x], [x])
     return outputs + gradients
 
@@ -102,7 +102,8 @@ def rows(options: argparse.Namespace) -> Iterator[Row]:
         forward: dict[str, LayerCall] = {"plain": layer.ours, "LoRA": partial(adapted, adapters)}
         chains = {name: work.chain(call) for name, call in forward.items()}
         steps = {
-            "x's gradient": partial(x_gradient, layer.ours),
+            "x's gradient": lambda *inputs: x_gradient(layer.ours, *inputs)[1],
+            "with the result": partial(x_gradient, layer.ours),
             "LoRA step": partial(step, adapted, adapters),
         }
         if tokens >= 256:

@@ -39,7 +39,8 @@ struct RoutedRows {
   const void* weights;
 };
 
-void unpermute(const UnpermuteParams& p, const RoutedRows& in, void* out);
+void unpermute(const UnpermuteParams& p, const RoutedRows& in, const uint32_t* expert_map,
+               void* out, Element out_type);
 
 void unpermute_gradient(const UnpermuteParams& p, const RoutedRows& in, const void* cotangent,
                         void* for_rows, float* for_weights);

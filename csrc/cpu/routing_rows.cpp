@@ -44,7 +44,8 @@ void permute(const PermuteParams& p, const uint8_t* x, const uint32_t* table, ui
   });
 }
 
-void unpermute(const UnpermuteParams& p, const RoutedRows& in, void* out) {
+void unpermute(const UnpermuteParams& p, const RoutedRows& in, const uint32_t* expert_map,
+               void* out, Element out_type) {
   for_ranges(p.tokens, 2 * int64_t(p.columns) * p.slots_per_token, [&](int first, int last) {
     float sums[kSpan];
     for (int token = first; token < last; token++) {
@@ -53,11 +54,11 @@ void unpermute(const UnpermuteParams& p, const RoutedRows& in, void* out) {
         std::fill_n(sums, round_up(count, kLanes), 0.0f);
         for (int j = 0; j < p.slots_per_token; j++) {
           const int slot = token * p.slots_per_token + j;
-          const int row = row_of_slot(in.table, nullptr, slot, p);
+          const int row = row_of_slot(in.table, expert_map, slot, p);
           if (row < 0) continue;
           add_row(sums, in, int64_t(row) * p.columns + column, count, weight_of(p, in, slot));
         }
-        narrow(out, in.type, int64_t(token) * p.columns + column, sums, count);
+        narrow(out, out_type, int64_t(token) * p.columns + column, sums, count);
       }
     }
   });

@@ -32,14 +32,16 @@ class Reversed {
     lora_rows_ = adapter_rows(builder, slots_, table, builder.plan.tile, matrix_, nullptr);
   }
 
-  mx::array by_slot() const { return product(std::nullopt, slots_.x->dtype()); }
-
-  // In float32.
-  mx::array by_token() const {
-    const mx::array ones = mx::ones(slots_.ids->shape(), mx::float32, builder_.stream);
-    if (!builder_.engine.runs_shaders()) return product(ones, mx::float32);
-    return sum_slots(builder_, by_slot(), slots_, ones, mx::float32);
+  mx::array by_slot() const {
+    return multiply(builder_, slots_, table_, matrix_, nullptr, std::nullopt,
+                    {.tile = builder_.plan.down,
+                     .transpose = false,
+                     .out_type = slots_.x->dtype(),
+                     .lora_rows = pointer_to(lora_rows_)});
   }
+
+  // In float32. The CPU's matmul could sum too, but then reads the weight rows in short pieces.
+  mx::array by_token() const { return sum_slots(builder_, by_slot(), slots_, {}, mx::float32); }
 
   // Appends the gradients of A and B. In the forward pass, `inputs` gave `lora_rows` from `first`
   // on.
@@ -57,14 +59,6 @@ class Reversed {
   }
 
  private:
-  mx::array product(const MaybeArray& weights, mx::Dtype type) const {
-    return multiply(builder_, slots_, table_, matrix_, nullptr, weights,
-                    {.tile = builder_.plan.down,
-                     .transpose = false,
-                     .out_type = type,
-                     .lora_rows = pointer_to(lora_rows_)});
-  }
-
   Builder& builder_;
   SlotArrays slots_;
   const MaybeTable& table_;

@@ -57,7 +57,7 @@ mx::array Mlp::whole(const SlotArrays& given, const MaybeArray& weights, MaybeTa
   if (sorted) *sorted = table;
   if (!builder.plan.down.loop || !weights) return projected_down(slots, table, weights, type);
   const mx::array rows = projected_down(slots, table, std::nullopt, rows_type(slots));
-  return sum_slots(builder, rows, slots, *weights, type);
+  return sum_slots(builder, rows, slots, weights, type);
 }
 
 Arrays Mlp::adapters() const {

@@ -140,7 +140,7 @@ mx::array streamed_mlp(const Mlp& mlp, const std::shared_ptr<const cache::Layer>
       const auto [own, table] = mlp.hidden(given);
       return mlp.projected_down(own, table, std::nullopt, mlp.rows_type(own));
     });
-    return sum_slots(builder, all, slots, *weights, mlp.type);
+    return sum_slots(builder, all, slots, weights, mlp.type);
   }
   // Tiles need all of an expert's slots, and then a GEMV needs all of a token's.
   slots.x = rows(first_projections, [&](auto& own) { return *mlp.hidden(own).first.x; });

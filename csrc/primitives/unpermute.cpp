@@ -59,10 +59,9 @@ struct Unpermute {
 
   std::function<void()> cpu_task(const Operands& in, std::vector<mx::array>& out,
                                  const Engine&) const {
-    if (experts != 0) throw std::logic_error("the CPU sums inside its matmul");
-    return [p = params(in, out[0]), rows = host_rows(in), to = data_of<char>(out[0])] {
-      cpu::unpermute(p, rows, to);
-    };
+    return
+        [p = params(in, out[0]), rows = host_rows(in), map = data_of<uint32_t>(in[kExpertMap]),
+         to = data_of<char>(out[0]), type = out_type] { cpu::unpermute(p, rows, map, to, type); };
   }
 
   bool operator==(const Unpermute&) const = default;
@@ -134,7 +133,7 @@ mx::array sum_rows(Builder& builder, const mx::array& rows, const mx::array& slo
 }
 
 mx::array sum_slots(Builder& builder, const mx::array& rows, const SlotArrays& slots,
-                    const mx::array& weights, mx::Dtype type) {
+                    const MaybeArray& weights, mx::Dtype type) {
   const Unpermute op{slots.layout.experts, rows.shape(-1), element_of(type)};
   return apply(builder, op, {rows, slots.ids, {weights, Alignment::element}, slots.expert_map},
                {type})[0];

@@ -10,7 +10,7 @@ mx::array sum_rows(Builder& builder, const mx::array& rows, const mx::array& slo
 
 // The same for rows that lie in slot order.
 mx::array sum_slots(Builder& builder, const mx::array& rows, const SlotArrays& slots,
-                    const mx::array& weights, mx::Dtype type);
+                    const MaybeArray& weights, mx::Dtype type);
 
 // The gradients of rows [P, H], and of each row's weight [P].
 std::vector<mx::array> sum_rows_gradient(Builder& builder, const mx::array& rows,

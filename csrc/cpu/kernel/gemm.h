@@ -74,7 +74,7 @@ class Gemm {
       int ahead = is_last ? 0 : k + kDepth;
       const int end = lesser(ahead + kDepth, K_);
       const int share = divide_up(end - ahead, 2 * divide_up(task.columns, kPanelColumns));
-      const auto fetch_some = [&] {
+      const auto fetch_some = [&]() MOE_LAMBDA {
         const int stop = lesser(ahead + share, end);
         (is_last ? next : w_rows).prefetch_rows(ahead, stop, task.first_column, task.columns);
         ahead = stop;

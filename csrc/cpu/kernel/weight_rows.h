@@ -111,7 +111,7 @@ class WeightRows {
   }
 
   // Sends for codes [start, start + length) of some weight rows, and for their scales.
-  void prefetch_rows(int first, int end, int start, int length) const {
+  MOE_INLINE void prefetch_rows(int first, int end, int start, int length) const {
     const auto send_for = [](uintptr_t from, int64_t bytes) MOE_LAMBDA {
       for (uintptr_t at = from & -kCacheLine; at < from + bytes; at += kCacheLine) {
         prefetch<Cache::second>(at);
