@@ -83,18 +83,12 @@ void commit_other_metal_streams(mx::Stream own) {
   }
 }
 
-// Takes the parts that `pass` made from `made`, and the others from `result`.
-mx::array merged(const mx::array& result, const mx::array& made, const Passes& passes, int pass,
-                 mx::Stream s) {
-  std::vector<int> own;
-  const int parts = int(passes.by_part.size());
-  for (int part = 0; part < parts; part++) {
-    if (passes.by_part[part] == pass) own.push_back(part);
-  }
-  const mx::array rows(own.begin(), {int(own.size())}, mx::int32);
-  const mx::array updates = mx::take(mx::reshape(made, {parts, 1, -1}, s), rows, 0, s);
-  return mx::reshape(mx::scatter(mx::reshape(result, {parts, -1}, s), rows, updates, 0, s),
-                     result.shape(), s);
+// A launch leaves the parts of the others as zeros. Picking its own out would take arrays of ever
+// new sizes, which MLX's allocator keeps.
+mx::array merged(const mx::array& result, const mx::array& made, mx::Stream s) {
+  const mx::Dtype bits = made.itemsize() == 2 ? mx::uint16 : mx::uint32;
+  const mx::array both = mx::bitwise_or(mx::view(result, bits, s), mx::view(made, bits, s), s);
+  return mx::view(both, made.dtype(), s);
 }
 
 // The recording takes the node's own inputs, of which the last is the ids, and then the Places.
@@ -119,7 +113,7 @@ class Fetch : public mx::UnaryPrimitive {
     const auto launch = [&](size_t pass, const std::vector<int>& places) {
       {
         const mx::array made = replayed(inputs, ids, passes, int(pass), places);
-        result = result ? merged(*result, made, passes, int(pass), of_kernels_) : made;
+        result = result ? merged(*result, made, of_kernels_) : made;
       }
       mx::async_eval({*result});
       return wait_for(*result);

@@ -10,6 +10,7 @@
 #include <string_view>
 #include <system_error>
 
+#include "csrc/cpu/pages.h"
 #include "mlx/threadpool.h"
 
 namespace moe::cache {
@@ -131,9 +132,13 @@ File::Handle::Handle(const std::string& path) : path(path) {
 File::Handle::~Handle() { close(descriptor); }
 
 const char* File::Handle::read(int64_t offset, int64_t length) const {
-  struct alignas(16 << 10) Buffer {
-    char bytes[kReadBytes + 2 * kBlock];
+  // A direct read pins its pages and hands each to the disk, so one huge page is much faster. The
+  // rest is never touched.
+  struct alignas(2 << 20) Buffer {
+    Buffer() { cpu::prefer_huge_pages(bytes, sizeof(bytes)); }
+    char bytes[4 << 20];
   };
+  static_assert(kReadBytes + 2 * kBlock <= alignof(Buffer));
   thread_local const auto buffer = std::make_unique<Buffer>();
   const int64_t start = offset / kBlock * kBlock, needed = offset + length - start;
   const int64_t whole = (needed + kBlock - 1) / kBlock * kBlock;
