@@ -102,8 +102,7 @@ def rows(options: argparse.Namespace) -> Iterator[Row]:
         forward: dict[str, LayerCall] = {"plain": layer.ours, "LoRA": partial(adapted, adapters)}
         chains = {name: work.chain(call) for name, call in forward.items()}
         steps = {
-            "x's gradient": lambda *inputs: x_gradient(layer.ours, *inputs)[1],
-            "with the result": partial(x_gradient, layer.ours),
+            "x's gradient": partial(x_gradient, layer.ours),
             "LoRA step": partial(step, adapted, adapters),
         }
         if tokens >= 256:

@@ -75,6 +75,9 @@ struct nanobind::detail::type_caster<moe::GivenWeights> {
     }
     const object lora = fields.lora.of(source);
     if (!fits || !weight || !lora) return false;
+    // An array would convert to a number, and lose its gradient in silence.
+    if (!lora.is_none() && isinstance<mlx::core::array>(getattr(lora, "scale", none())))
+      return false;
     const mlx::core::array *lora_a{}, *lora_b{};
     std::optional<float> lora_scale;
     if (!lora.is_none() &&

@@ -65,6 +65,7 @@ def test_a_token_has_the_same_bits_in_any_small_batch(engine, rng):
         (lambda a, b, s: (a, b, s), "up.lora is a tuple, but needs to be LoRA"),
         (lambda a, b, s: LoRA(a, None), "up.lora.b is a NoneType"),
         (lambda a, b, s: LoRA(a, b, "2"), "up.lora.scale is a str"),
+        (lambda a, b, s: LoRA(a, b, mx.array(s)), "up.lora.scale is a array"),
         (lambda a, b, s: LoRA(a[1:], b), r"up.lora.a has shape \(2, 8, 128\), but needs \(3,"),
         (lambda a, b, s: LoRA(a, b[..., :4]), r"up.lora.b has shape .* needs \(3, 64, 8\)"),
         (lambda a, b, s: LoRA(a[:, :0], b[..., :0]), "the rank of up.lora.a is 0"),
