@@ -11,7 +11,7 @@ from mlx_moe import _ext
 from mlx_moe._engines import Path, Stream
 from mlx_moe._self_check import casts, matmuls, routing
 from mlx_moe._self_check.sample import Sample
-from mlx_moe.reference.arrays import to_numpy
+from mlx_moe.reference.arrays import Array, to_numpy
 
 # Rounding to bfloat16 stays under a third of this, and a misplaced element is far over it.
 _TOLERANCE = 0.05
@@ -46,7 +46,8 @@ def run(call: Sample, kernels: set[str], path: Path, stream: Stream) -> None:
         trusting = replace(path, self_checks=False, plan=sample.plan)
         got = build(trusting.engine, stream, *sample.arguments)
         expected = build(Path("cpu").engine, mx.cpu, *sample.arguments)
-        if not all(_agree(*pair) for pair in zip(got, expected, strict=True)):
+        size = _typical_gradient if sample.op == "expert_mlp_gradient" else _typical_in_row
+        if not all(_agree(*pair, size) for pair in zip(got, expected, strict=True)):
             raise RuntimeError("its result on a small problem differs from the CPU's")
 
 
@@ -70,7 +71,21 @@ def _samples(
     raise RuntimeError("no small problem needs the same kernels")
 
 
-def _agree(result: mx.array, expected: mx.array) -> bool:
+def _typical_in_row(values: Array) -> Array:
+    means: Array = np.abs(values).mean(-1, keepdims=True)
+    return means
+
+
+def _typical_gradient(values: Array) -> Array:
+    """A row can be the product of one factor that has all but cancelled, so no row is the measure.
+
+    Gradients also round in more steps than results, and have heavier tails.
+    """
+    size: Array = 3 * np.sqrt(np.square(values).sum() / max(1, np.count_nonzero(values)))
+    return size
+
+
+def _agree(result: mx.array, expected: mx.array, typical: Callable[[Array], Array]) -> bool:
     got, right = to_numpy(result), to_numpy(expected)
     if right.dtype.kind != "f" or not right.size:
         return bool(np.array_equal(got, right))
@@ -78,5 +93,5 @@ def _agree(result: mx.array, expected: mx.array) -> bool:
     if not np.array_equal(np.isnan(got), np.isnan(right)):
         return False
     got, right = np.nan_to_num(got), np.nan_to_num(right)
-    size = np.abs(right) + np.abs(right).mean(-1, keepdims=True)
+    size = np.abs(right) + typical(right)
     return bool((np.abs(got - right) <= _TOLERANCE * size).all())
