@@ -97,7 +97,7 @@ def only_the_kernels(request, monkeypatch):
         monkeypatch.setattr(layer_gradient._Layer, "_from_matmuls", None)
 
 
-@pytest.mark.parametrize("tokens", [2, 45])
+@pytest.mark.parametrize("tokens", [pytest.param(2, marks=pytest.mark.long), 45])
 def test_with_adapters(engine, rng, tokens):
     layer = problems.adapted(rng, problems.layer(rng, 5, 192, 64, bias=True))
     x, ids, weights = problems.routed(rng, tokens, 3, 5, 192)

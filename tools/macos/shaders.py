@@ -7,13 +7,14 @@ import sys
 import tempfile
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import mlx.core as mx
 
 import mlx_moe
-from mlx_moe import ExpertWeights, _engines, _ext
+from mlx_moe import ExpertWeights, LoRA, _engines, _ext
 from mlx_moe._activation import KINDS
 from mlx_moe._weights import FLOAT_TYPES, MODES
 
@@ -61,6 +62,21 @@ def _matmuls(engine: str) -> Iterator[Any]:
                     yield _ext.gather_qmm(path.engine, None, x[:, None, None], w, None, ids, False)
 
 
+def _training() -> Iterator[Any]:
+    """Each activation with adapters, forward and backward. Types, ranks and sizes take turns."""
+    for turn, activation in enumerate(KINDS[1:]):
+        dtype, rank, tokens = FLOAT_TYPES[turn % 3], (8, 3)[turn // 4 % 2], (1, 40)[turn % 2]
+        x, ids = mx.zeros((tokens, 128), dtype), mx.zeros((tokens, 2), mx.int32)
+
+        def layer(
+            x: mx.array, a: mx.array, ids: mx.array = ids, kind: str = activation
+        ) -> mx.array:
+            w = replace(_weights("affine", 4, x.dtype), lora=LoRA(a, a.swapaxes(1, 2)))
+            return mlx_moe.expert_mlp(x, ids, x[:, :2], gate=w, up=w, down=w, activation=kind)
+
+        yield mx.vjp(layer, [x, mx.zeros((2, rank, 128), dtype)], [x])
+
+
 def _others() -> Iterator[Any]:
     routing = mlx_moe.sort_experts(mx.zeros((4, 2), mx.int32), 2)
     for dtype, width in itertools.product(FLOAT_TYPES, (128, 3)):
@@ -82,7 +98,7 @@ def sources() -> dict[str, str]:
     for engine in ("simdgroup", "nax"):
         record = _engines.simulated(engine, lambda run: found.update({run.entry: run.source}))
         with mx.stream(mx.cpu), record:
-            mx.eval(list(_matmuls(engine)), list(_others()))
+            mx.eval(list(_matmuls(engine)), list(_training()), list(_others()))
     return found
 
 
