@@ -17,6 +17,8 @@ struct UntransposedSums {
   static MOE_CONSTANT int kPack = 16;
   static MOE_CONSTANT int kBK = 32;
   static MOE_CONSTANT int kDistance = F::Codes::kDistance;
+  // A float32 result shows the rounding of a long running sum.
+  static MOE_CONSTANT bool kSumsStepsApart = is_same_v<typename P::Out, float>;
 
   float2 sums[Height][kPack / 2];
   const device typename P::X* x[Height];
@@ -33,26 +35,33 @@ struct UntransposedSums {
       if (!Checked || first_k + x_k < tile.K) rows[m].load(x[m]);
       x[m] += kBK;
     }
+    uint words[4][(kPack * F::kBits + 31) / 32] = {};
+    StoredScale<F> scales[4] = {};
     MOE_UNROLL
     for (int d = 0; d < 4; d++) {
       const int k = first_k + weights_k + 2 * d;
-      uint words[(kPack * F::kBits + 31) / 32] = {};
-      StoredScale<F> stored{0, 0};
       if (!Checked || k < tile.K) {
-        load_words<kPack * F::kBits / 8>(weights.codes, words);
-        stored = weights.stored_scale(uint(tile.up.template scale_offset<F>(k)));
+        load_words<kPack * F::kBits / 8>(weights.codes, words[d]);
+        scales[d] = weights.stored_scale(uint(tile.up.template scale_offset<F>(k)));
       }
       weights.codes += row_bytes * (d < 3 ? 2 : kBK - 6);
-      const Scale scale = stored.widen();
+    }
+    MOE_UNROLL
+    for (int j = 0; j < kPack / 2; j++) {
+      float2 own[Height];
       MOE_UNROLL
-      for (int j = 0; j < kPack / 2; j++) {
-        const Pair pair = F::dequantize(words, pair_start<kDistance>(j), scale);
+      for (int m = 0; m < Height; m++) own[m] = kSumsStepsApart ? float2(0.0f) : sums[m][j];
+      MOE_UNROLL
+      for (int d = 0; d < 4; d++) {
+        const Pair pair = F::dequantize(words[d], pair_start<kDistance>(j), scales[d].widen());
         MOE_UNROLL
         for (int m = 0; m < Height; m++) {
-          multiply_add(sums[m][j], float2{rows[m].at(2 * d), rows[m].at(2 * d + 1)},
+          multiply_add(own[m], float2{rows[m].at(2 * d), rows[m].at(2 * d + 1)},
                        float2{pair.low, pair.high});
         }
       }
+      MOE_UNROLL
+      for (int m = 0; m < Height; m++) sums[m][j] = kSumsStepsApart ? sums[m][j] + own[m] : own[m];
     }
   }
 

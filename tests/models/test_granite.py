@@ -57,8 +57,8 @@ def test_logits_and_memory(granite):
 
 def perplexity(model, samples):
     def loss(tokens):
-        logits = model(tokens[None, :-1])[0].astype(mx.float32)
-        return nn.losses.cross_entropy(logits, tokens[1:], reduction="mean").item()
+        logits = model(tokens[:, :-1]).astype(mx.float32)
+        return nn.losses.cross_entropy(logits, tokens[:, 1:], reduction="mean").item()
 
     return math.exp(statistics.mean(map(loss, samples)))
 
@@ -72,7 +72,8 @@ def test_perplexity(granite):
     (model, tokenizer), (wide, _) = (mlx_lm.load(granite) for _ in range(2))
     wide.set_dtype(mx.float32)
     manual = tokenizer.encode(" ".join(" ".join(map(topics.get, sorted(topics))).split())[:60000])
-    samples = mx.array(manual[: 64 * 129]).reshape(64, 129)
+    # Short passages, since MLX's attention would take most of the time.
+    samples = mx.array(manual[: 64 * 4 * 33]).reshape(64, 4, 33)
     stock = perplexity(wide, samples[:1])
     for each in (model, wide):
         mlx_moe.patch(each)

@@ -99,7 +99,7 @@ MUTATIONS = {
     ),
     **{
         f"barrier {nth} of {file} removed": (
-            Edit(file, BARRIER, "", nth),
+            Edit(file, BARRIER, "{}", nth),
             *(engine, test, "race|unwritten memory"),
         )
         for file, engine, test, barriers in [
