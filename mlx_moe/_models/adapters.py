@@ -20,7 +20,7 @@ from mlx_moe._models.styles import (
     softmax_first,
     top_logits,
 )
-from mlx_moe._models.swap import Module, Swapped, class_name, restore, swap
+from mlx_moe._models.swap import Module, Swapped, class_name, restore, stock_class, swap
 
 _GATE = child("gate")
 _DEEPSEEK_V3 = biased(own_weight)
@@ -200,7 +200,7 @@ class Fit:
 
 
 def _code(module: Module) -> Any:
-    return getattr(kind := type(module), "stock_class", kind).__call__
+    return stock_class(module).__call__
 
 
 class FusedRouter(Swapped):

@@ -1,6 +1,6 @@
 """Runs an expert layer that computes our formula."""
 
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import mlx.core as mx
@@ -103,9 +103,15 @@ def mix(
     return run(layer, formula, list(map(layer.get, formula.names)), x, ids, weights, dtype)
 
 
+@cache
+def _knows_drafts(kind: type) -> bool:
+    """Every token asks, and a class that lacks an attribute is slow to say so."""
+    return hasattr(kind, "tokenwise_decode")
+
+
 def is_a_draft(layer: Module, x: mx.array) -> bool:
     """Whether to take `x` a position at a time, as the layer's own code would."""
-    is_exact = hasattr(type(layer), "tokenwise_decode") and layer.tokenwise_decode
+    is_exact = _knows_drafts(type(layer)) and layer.tokenwise_decode
     return is_exact and x.ndim == 3 and 1 < x.shape[1] <= _LONGEST_DRAFT and not layer.training
 
 

@@ -99,7 +99,8 @@ def gather(leaf: Module, floats: list[mx.array], method: str = "__call__") -> Ex
 
     Every token takes this path, so it is one function.
     """
-    code = getattr(getattr(kind := type(leaf), "stock_class", kind), method)
+    kind = type(leaf)
+    code = getattr(kind.stock_class if issubclass(kind, Swapped) else kind, method)
     if not (_verdicts.get(code) and _PARAMETERS.issuperset(leaf)):
         if isinstance(leaf, Encoded):
             return leaf.weights()

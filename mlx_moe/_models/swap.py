@@ -31,7 +31,8 @@ def _blank(mixin: type, stock: type) -> Module:
 
 
 def stock_class(module: Module) -> Any:
-    return module.stock_class if isinstance(module, Swapped) else type(module)
+    kind = type(module)
+    return kind.stock_class if issubclass(kind, Swapped) else kind
 
 
 def swap(module: Module, mixin: type) -> None:
