@@ -111,7 +111,8 @@ def _knows_drafts(kind: type) -> bool:
 
 def is_a_draft(layer: Module, x: mx.array) -> bool:
     """Whether to take `x` a position at a time, as the layer's own code would."""
-    is_exact = _knows_drafts(type(layer)) and layer.tokenwise_decode
+    kind: type = type(layer)
+    is_exact = _knows_drafts(kind) and layer.tokenwise_decode
     return is_exact and x.ndim == 3 and 1 < x.shape[1] <= _LONGEST_DRAFT and not layer.training
 
 
