@@ -18,7 +18,7 @@ struct ActivationGradientParams {
 // Each is [slots, columns]: the hidden rows themselves, and two gradients.
 enum ActivationPlane { kHiddenPlane, kUpPlane, kGatePlane };
 
-// For each expert, over its slots s in ascending order:
+// For each expert, over its slots s in a fixed order:
 //   out[i, j] = scale * sum of weights[s] * thin[s, first_thin + i] * wide[row of s, j]
 struct OuterSumsParams {
   int experts;

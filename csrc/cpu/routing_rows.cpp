@@ -12,10 +12,6 @@ namespace {
 // Columns at a time, so that the sums stay in the first cache.
 constexpr int kSpan = 2048;
 
-float weight_of(const UnpermuteParams& p, const RoutedRows& in, int slot) {
-  return p.weight_type == Element::none ? 1.0f : widen_one(in.weights, p.weight_type, slot);
-}
-
 // sums += weight * rows[first, first + count)
 void add_row(float* __restrict sums, const RoutedRows& in, int64_t first, int count, float weight) {
   if (in.type == Element::bfloat16) {
@@ -56,7 +52,8 @@ void unpermute(const UnpermuteParams& p, const RoutedRows& in, const uint32_t* e
           const int slot = token * p.slots_per_token + j;
           const int row = row_of_slot(in.table, expert_map, slot, p);
           if (row < 0) continue;
-          add_row(sums, in, int64_t(row) * p.columns + column, count, weight_of(p, in, slot));
+          add_row(sums, in, int64_t(row) * p.columns + column, count,
+                  routing_weight(in.weights, p.weight_type, slot));
         }
         narrow(out, out_type, int64_t(token) * p.columns + column, sums, count);
       }
@@ -76,7 +73,7 @@ void unpermute_gradient(const UnpermuteParams& p, const RoutedRows& in, const vo
         std::memset(static_cast<char*>(for_rows) + row * row_bytes, 0, row_bytes);
         continue;
       }
-      const float weight = weight_of(p, in, slot);
+      const float weight = routing_weight(in.weights, p.weight_type, slot);
       Floats dots{};
       for (int column = 0; column < p.columns; column += kSpan) {
         const int count = std::min(kSpan, p.columns - column);

@@ -4,7 +4,6 @@
 
 #include "csrc/ops/checks.h"
 #include "csrc/ops/mlp.h"
-#include "csrc/primitives/fixed_shapes.h"
 #include "csrc/primitives/unpermute.h"
 #include "mlx/ops.h"
 
@@ -70,10 +69,7 @@ class Reversed {
 void check_backward(const char* op, const LayerArguments& arguments, const Projections& projections,
                     const mx::array& cotangent) {
   const auto& [gate, up, down] = projections;
-  mx::Shape shape = arguments.ids.shape();
-  if (arguments.weights) shape.pop_back();
-  shape.push_back(down.rows);
-  check_shape(op, cotangent, shape, "cotangent");
+  check_shape(op, cotangent, result_shape(arguments, down), "cotangent");
   const mx::Dtype type = arguments.x.dtype();
   if (type == mx::float16 || cotangent.dtype() != type || arguments.fp8_activations ||
       cotangent.size() == 0 || arguments.ids.size() == 0 || up.experts == 0 ||
@@ -135,9 +131,6 @@ Arrays expert_mlp_gradient(Builder& builder, const LayerArguments& arguments,
   hidden.x = planes[kHiddenPlane];
   const MaybeArray down_lora = adapter_rows(builder, hidden, table, plan.tile, down, nullptr);
   from_down.add_adapter(gradients, *hidden.x, down_lora, 0, arguments.weights);
-  for (mx::array& gradient : gradients) {
-    gradient = with_fixed_shapes(op, gradient, {&arguments.x, &arguments.ids, &cotangent}, s);
-  }
   return gradients;
 }
 

@@ -67,13 +67,11 @@ Projections checked_layer(const char* op, const Builder& builder, const LayerArg
   if (up.length == 0 || up.rows == 0) {
     refuse(op, "up.weight has shape ", up.codes.shape(), ", but needs inputs and outputs");
   }
-  // One kernel reads both B, and in the backward pass both A.
-  for (MaybeArray Matrix::* const field : {&Matrix::lora_a, &Matrix::lora_b}) {
-    if (!gate || !(*gate.*field) || !(up.*field)) continue;
-    mx::array &left = *(*gate.*field), &right = *(up.*field);
-    const mx::Dtype type = mx::promote_types(left.dtype(), right.dtype());
-    left = mx::astype(left, type, builder.stream);
-    right = mx::astype(right, type, builder.stream);
+  // One kernel reads both B, as one type.
+  if (gate && gate->lora_b && up.lora_b) {
+    const mx::Dtype type = mx::promote_types(gate->lora_b->dtype(), up.lora_b->dtype());
+    gate->lora_b = mx::astype(*gate->lora_b, type, builder.stream);
+    up.lora_b = mx::astype(*up.lora_b, type, builder.stream);
   }
   return {std::move(gate), std::move(up), std::move(down)};
 }
@@ -91,6 +89,13 @@ SlotArrays layer_slots(const Builder& builder, const LayerArguments& arguments,
   }
   slots.lora_ids = slots.ids;
   return slots;
+}
+
+mx::Shape result_shape(const LayerArguments& arguments, const Matrix& down) {
+  mx::Shape shape = arguments.ids.shape();
+  if (arguments.weights) shape.pop_back();
+  shape.push_back(down.rows);
+  return shape;
 }
 
 Problem layer_problem(const LayerArguments& arguments, const Projections& projections) {
@@ -119,10 +124,7 @@ Arrays expert_mlp(Builder& builder, const LayerArguments& arguments) {
   auto& [gate, up, down] = projections;
   const mx::Dtype type = arguments.type.value_or(x.dtype());
   if (ids.size() == 0 || up.experts == 0 || down.rows == 0) {
-    mx::Shape shape = ids.shape();
-    if (weights) shape.pop_back();
-    shape.push_back(down.rows);
-    return {with_fixed_shapes(op, mx::zeros(shape, type, builder.stream),
+    return {with_fixed_shapes(op, mx::zeros(result_shape(arguments, down), type, builder.stream),
                               {&x, &ids, &up.codes, &down.codes}, builder.stream)};
   }
 

@@ -21,6 +21,8 @@ Projections checked_layer(const char* op, const Builder& builder, const LayerArg
 SlotArrays layer_slots(const Builder& builder, const LayerArguments& arguments,
                        const Projections& projections, int experts);
 
+mx::Shape result_shape(const LayerArguments& arguments, const Matrix& down);
+
 // All but the slots, which `plan_matmuls` fills in.
 Problem layer_problem(const LayerArguments& arguments, const Projections& projections);
 

@@ -140,9 +140,8 @@ struct Matmul {
   MOE_FUNC static int out_width(int N) { return kKeepsBoth ? 2 * N : N; }
 
   // `to` is the column's place in a row of the output.
-  template <typename Math = ShaderMath>
   MOE_FUNC static void write(device Out* to, int N, float gate, float up, ActivationParams p) {
-    to[0] = output<Math>(gate, up, p);
+    to[0] = output(gate, up, p);
     if (kKeepsBoth) to[N] = static_cast<Out>(up);
   }
 

@@ -65,10 +65,10 @@ class _Remembered:
 
 
 def _marks(layer: Module) -> tuple[Any, ...]:
-    own, kind = layer.__dict__, type(layer)
+    own = layer.__dict__
     activation = layer["activation"] if "activation" in layer else own.get("activation")
     return (
-        getattr(kind, "stock_class", kind).__call__,
+        stock_class(layer).__call__,
         type(activation).__call__,
         tuple(layer),
         own,

@@ -36,10 +36,7 @@ def _gives_the_term(leaf: Module) -> bool:
     copy.scale = 3.0
     expected = 2 * rows - 3 * rows @ (b @ a)[ids].swapaxes(1, 2)
     try:
-        y = copy(rows, ids)
-        errors, sizes = (mx.linalg.norm(own, axis=-1) for own in (y - expected, expected))
-        # A GPU may take float32 as TF32.
-        return y.shape == expected.shape and bool(mx.all(errors < 5e-3 * sizes))
+        return projections.agrees(copy(rows, ids), expected)
     except Exception:  # Someone else's code can raise anything.
         return False
 

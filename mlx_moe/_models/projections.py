@@ -181,6 +181,12 @@ def is_plain(leaf: Module, method: str = "__call__") -> bool:
     return _verdicts[code] and _PARAMETERS.issuperset(leaf)
 
 
+def agrees(y: mx.array, expected: mx.array) -> bool:
+    """Row by row. A GPU may take float32 as TF32."""
+    errors, sizes = (mx.linalg.norm(rows, axis=-1) for rows in (y - expected, expected))
+    return y.shape == expected.shape and bool(mx.all(errors < 5e-3 * sizes))
+
+
 def _gives_the_product(leaf: Module, code: Callable[..., mx.array]) -> bool:
     is_dense = leaf["weight"].ndim == 2
     keys = mx.random.split(mx.random.key(0), 3)
@@ -209,10 +215,7 @@ def _gives_the_product(leaf: Module, code: Callable[..., mx.array]) -> bool:
         if code.__name__ != "as_linear":
             copy.bias = bias = mx.random.normal(shape[:-1], key=keys[2])
             expected += bias if is_dense else bias[ids][:, None]
-        y = code(copy, x) if is_dense else code(copy, x, ids)
-        errors, sizes = (mx.linalg.norm(rows, axis=-1) for rows in (y - expected, expected))
-        # A GPU may take float32 as TF32.
-        return y.shape == expected.shape and bool(mx.all(errors < 5e-3 * sizes))
+        return agrees(code(copy, x) if is_dense else code(copy, x, ids), expected)
     except Exception:  # Someone else's code can raise anything.
         return False
 

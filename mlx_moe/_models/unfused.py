@@ -27,9 +27,9 @@ def outputs(
     x = mx.where(is_kept.any(-1, keepdims=True), x, 0)
 
     def projected(slots: Slots) -> mx.array:
-        (*firsts, down), (rows, experts, _) = leaves, slots
-        results = [_project(leaf, rows, experts, slots.is_sorted) for leaf in firsts]
-        return _project(down, formula.hidden(layer, results), experts, slots.is_sorted)
+        (*firsts, down), (rows, experts, is_sorted) = leaves, slots
+        results = [_project(leaf, rows, experts, is_sorted) for leaf in firsts]
+        return _project(down, formula.hidden(layer, results), experts, is_sorted)
 
     y = by_expert(projected, x[..., None, None, :], ids).squeeze(-2)
     return mx.where(is_kept[..., None], y, 0), is_kept

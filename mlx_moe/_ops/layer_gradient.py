@@ -65,14 +65,11 @@ class _Layer:
         def project(slots: Slots, projection: ExpertWeights) -> mx.array:
             return matmul(slots.rows, projection, slots.experts, True, _graph.stream())
 
-        def layer(*varied: mx.array) -> list[mx.array]:
-            given = pullback.inputs | dict(zip(pullback.wanted, varied, strict=True))
-            arguments = self.arguments(given, pullback.cotangents[0].dtype)
-            return stock.expert_mlp(*arguments, matmul=project)
+        def layer(inputs: Named) -> mx.array:
+            arguments = self.arguments(inputs, pullback.cotangents[0].dtype)
+            return stock.expert_mlp(*arguments, matmul=project)[0]
 
-        primals = [pullback.inputs[name] for name in pullback.wanted]
-        found = mx.vjp(layer, primals, pullback.cotangents)[1]
-        return dict(zip(pullback.wanted, found, strict=True))
+        return _vjp(layer, pullback)
 
     def _from_kernels(self, pullback: Pullback) -> Named | None:
         inputs, (given,) = pullback.inputs, pullback.cotangents
@@ -109,6 +106,17 @@ class _Layer:
         return found
 
 
+def _vjp(function: Callable[[Named], mx.array], pullback: Pullback) -> Named:
+    """`mx.vjp`, with the arrays by name."""
+    inputs, _, cotangents, wanted = pullback
+
+    def of_wanted(*varied: mx.array) -> mx.array:
+        return function(inputs | dict(zip(wanted, varied, strict=True)))
+
+    found = mx.vjp(of_wanted, [inputs[name] for name in wanted], cotangents)[1]
+    return dict(zip(wanted, found, strict=True))
+
+
 def _with_gradient_of(
     composed: Callable[[Pullback], Named], gradients: Named, first: Pullback
 ) -> Named:
@@ -116,19 +124,13 @@ def _with_gradient_of(
 
     op, inputs = "expert_mlp's gradient", first.inputs | {"cotangent": first.cotangents[0]}
 
-    def second(name: str, pullback: Pullback) -> Named:
-        def gradient(*varied: mx.array) -> mx.array:
-            given = pullback.inputs | dict(zip(pullback.wanted, varied, strict=True))
-            return composed(Pullback(given, [], [given["cotangent"]], [name]))[name]
-
-        primals = [pullback.inputs[wanted] for wanted in pullback.wanted]
-        found = mx.vjp(gradient, primals, pullback.cotangents)[1]
-        return dict(zip(pullback.wanted, found, strict=True))
+    def gradient_of(name: str, given: Named) -> mx.array:
+        return composed(Pullback(given, [], [given["cotangent"]], [name]))[name]
 
     # A node for each, so that one which goes unused is never computed.
     def wrapped(name: str) -> mx.array:
         gradient = gradients[name].reshape(inputs[name].shape).astype(inputs[name].dtype)
-        backward = composing(op, partial(second, name))
+        backward = composing(op, partial(_vjp, partial(gradient_of, name)))
         return with_gradient(op, [gradient], backward, inputs, _graph.stream())[0]
 
     return {name: wrapped(name) for name in first.wanted}

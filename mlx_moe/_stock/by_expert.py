@@ -19,12 +19,7 @@ class Slots(NamedTuple):
 
     rows: mx.array
     experts: mx.array
-    # If they are sorted by expert, each one's flat position in the batch axes of x.
-    sources: mx.array | None = None
-
-    @property
-    def is_sorted(self) -> bool:
-        return self.sources is not None
+    is_sorted: bool = False
 
 
 def by_expert(project: Callable[[Slots], mx.array], x: mx.array, experts: mx.array) -> mx.array:
@@ -44,7 +39,7 @@ def by_expert(project: Callable[[Slots], mx.array], x: mx.array, experts: mx.arr
     if _ext.is_traced(x):
         backward, inputs = composing("the sort", _unsorted_gradient), {"x": x, "inverse": inverse}
         (rows,) = with_gradient("the sort", [rows], backward, inputs, _graph.stream())
-    return project(Slots(rows, experts.flatten()[order], sources))[inverse]
+    return project(Slots(rows, experts.flatten()[order], is_sorted=True))[inverse]
 
 
 def _unsorted_gradient(pullback: Pullback) -> Named:

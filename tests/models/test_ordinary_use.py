@@ -52,6 +52,19 @@ def test_lora_gives_stocks_gradients_on_our_products(name, patches_first, length
     assert tiny.gradient_error(gradients, tiny.gradients(model, batch)) < tiny.gradient_tolerance()
 
 
+@tiny.needs_stock_gradients
+def test_lora_with_dropout_gives_stocks_gradients():
+    model, batch = tiny.build(**tiny.steady_routing()), tiny.tokens(2, 24)
+    tiny.add_lora(model, dropout=0.5, keys=["mlp.switch_mlp.up_proj"])
+    model.train()
+    mlx_moe.patch(model, router=False, tune=False)
+    mx.random.seed(0)
+    patched = tiny.gradients(model, batch)
+    mlx_moe.unpatch(model)
+    mx.random.seed(0)
+    assert tiny.gradient_error(patched, tiny.gradients(model, batch)) < tiny.gradient_tolerance()
+
+
 def test_lora_dropout_draws_stocks_masks():
     model, batch = tiny.build(), tiny.tokens(2, 24)
     tiny.add_lora(model, dropout=0.5, keys=["mlp.switch_mlp.up_proj"])

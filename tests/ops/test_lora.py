@@ -42,6 +42,7 @@ def test_ragged_widths_with_no_gate_and_no_sum(engine, rng, dtype, tokens):
 def test_adapters_follow_the_expert_map(engine, rng, tokens):
     layer = problems.adapted(rng, problems.layer(rng, 3, 64, 64, (MXFP4, AFFINE4, MXFP4)))
     layer["up"].lora = layer["up"].lora._replace(b=layer["up"].lora.b.astype(mx.bfloat16))
+    layer["gate"].lora = layer["gate"].lora._replace(a=layer["gate"].lora.a.astype(mx.float16))
     layer["down"].lora = LoRA(*map(problems.transposed_in_memory, layer["down"].lora[:2]))
     x, ids, weights = problems.routed(rng, tokens, 3, 6, 64)
     ids, expert_map = evaluated(ids, mx.int64), mx.array([2, -1, 7, 1, 0, 2])

@@ -55,6 +55,10 @@ MOE_INLINE float widen_one(const void* array, Element type, int64_t index) {
   return values[0];
 }
 
+MOE_INLINE float routing_weight(const void* weights, Element type, int64_t slot) {
+  return type == Element::none ? 1.0f : widen_one(weights, type, slot);
+}
+
 template <typename Stored, typename Convert>
 MOE_INLINE void narrow_vectors(uint8_t* target, const float* source, int count, Convert convert) {
   constexpr int kSize = sizeof(Stored) / kLanes;

@@ -86,7 +86,7 @@ void finish_batch(const Task& task, const Batch& batch, Sums gate, Sums up, Sums
       kActivateRow[int(matmul.activation)](task, task.gate ? gate.at(row, 0) : nullptr, values);
     }
     const bool weighted = row_scale_type != Element::none;
-    const float weight = weighted ? widen_one(matmul.row_scales, row_scale_type, slot) : 1.0f;
+    const float weight = routing_weight(matmul.row_scales, row_scale_type, slot);
     if (totals.values) {
       float* total = totals.at(slot / matmul.params.slots_per_output - task.first_output, 0);
       for (int i = 0; i < columns; i += kLanes) {

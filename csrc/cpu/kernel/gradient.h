@@ -36,10 +36,6 @@ constexpr float (*kDifferentiateRow[])(const ActivationGradient&, float, float*,
                                        float*) = {MOE_ACTIVATIONS(MOE_ROW_FUNCTION)};
 #undef MOE_ROW_FUNCTION
 
-float weight_of(const void* weights, Element type, int slot) {
-  return type == Element::none ? 1.0f : widen_one(weights, type, slot);
-}
-
 void activation_gradient(const ActivationGradient& job, int first_slot, int end_slot,
                          Scratch& scratch) {
   const int64_t columns = job.params.columns, plane = job.params.slots * columns;
@@ -51,7 +47,7 @@ void activation_gradient(const ActivationGradient& job, int first_slot, int end_
     widen(first, job.projected, job.type, slot * width, width);
     widen(given, job.unweighted, job.type, at, columns);
     job.for_weights[slot] = kDifferentiateRow[int(job.activation)](
-        job, weight_of(job.weights, job.params.weight_type, slot), first, second, given);
+        job, routing_weight(job.weights, job.params.weight_type, slot), first, second, given);
     narrow(job.planes, job.type, kHiddenPlane * plane + at, given, columns);
     narrow(job.planes, job.type, (job.is_gated ? kGatePlane : kUpPlane) * plane + at, first,
            columns);
@@ -127,7 +123,7 @@ void outer_sums(const OuterSums& job, OuterShare share, Scratch& scratch) {
         float* own = thin + row * kOuterBlock;
         widen(own, job.thin, job.thin_type, slot * p.thin_stride + p.first_thin + first_thin,
               count);
-        const float factor = p.scale * weight_of(job.weights, p.weight_type, slot);
+        const float factor = p.scale * routing_weight(job.weights, p.weight_type, slot);
         for (int i = 0; i < count; i += kLanes) store(own + i, factor * load<Floats>(own + i));
       }
       for (int column = 0; column < padded; column += kOuterAcross * kLanes) {

@@ -122,8 +122,7 @@ class WeightRows {
     for (int w_row = first; w_row < end; ++w_row) {
       send_for(address(w_row) + start * bits / 8, length * bits / 8);
       if (!has_own_scales) continue;
-      const int64_t at = int64_t(expert_) * params_.expert_stride +
-                         int64_t(w_row) * params_.row_stride + (start >> group_shift_);
+      const int64_t at = scale_index(w_row, start >> group_shift_);
       const int64_t bytes = ((length >> group_shift_) + 1) * size;
       send_for(uintptr_t(matrix_.scales) + at * size, bytes);
       if (format().has_biases) send_for(uintptr_t(matrix_.biases) + at * size, bytes);
