@@ -67,6 +67,9 @@ def route(
     `group_rating`: "top2" (the sum of a group's two best values) or "max";
     `losing_groups`: "exclude", or "zero" (their experts compete with the value 0).
     """
+    # The kernel takes a number, which would leave the array a gradient of zero.
+    if isinstance(scale, mx.array) and _ext.is_traced(scale):
+        raise ValueError("route: scale needs to be a constant; to train it, use expert_scale")
     choices = score, rank, ties, group_ties, group_rating, losing_groups
     try:
         options = _options(*choices)

@@ -50,6 +50,16 @@ def test_a_bias_sums_over_all_of_its_tokens(engine, dtype):
     assert values(mx.grad(loss)(mx.zeros((2, 1), dtype))) == [TOKENS / 2]
 
 
+def test_routes_scale_is_refused_a_gradient(engine):
+    def loss(scale):
+        return mlx_moe.route(mx.zeros((3, 4)), 2, scale=scale)[1].sum()
+
+    assert loss(mx.array(2.0)).item() == 6
+    for through in loss, lambda scale: loss(2 * scale):
+        with pytest.raises(ValueError, match="route: scale needs to be a constant"):
+            mx.grad(through)(mx.array(2.0))
+
+
 def test_an_experts_scale_sums_over_all_of_its_tokens(engine):
     logits = mx.tile(mx.array([[1, 0], [0, 1]], mx.bfloat16), (TOKENS // 2, 1))
     gradient = mx.grad(lambda scale: mlx_moe.route(logits, 1, expert_scale=scale)[1].sum())
