@@ -46,7 +46,7 @@ if(APPLE)
   target_link_libraries(_ext PRIVATE "-framework Metal" "-framework Foundation")
   set_target_properties(_ext PROPERTIES INSTALL_RPATH "@loader_path/../mlx/lib")
 else()
-  target_sources(_ext PRIVATE csrc/launch/cuda.cpp)
+  target_sources(_ext PRIVATE csrc/launch/cuda.cpp csrc/launch/cuda_transfers.cpp)
   set_target_properties(_ext PROPERTIES INSTALL_RPATH "$ORIGIN/../mlx/lib")
 endif()
 

@@ -14,7 +14,7 @@ struct Engine {
   EngineKind kind = EngineKind::cpu;
   int instruction_set = 0;        // cpu only: a position in cpu::instruction_sets().
   bool simulated = false;         // Shaders go to the launcher hook, on a CPU stream.
-  bool self_checks = false;       // An op hands back shaders that have yet to pass their check.
+  bool self_checks = false;       // An op hands back shaders that are not checked, or not compiled.
   std::optional<Plan> plan;       // Overrides the planner, for checks, sweeps and tuning.
   bool int8_activations = false;  // cpu only.
 

@@ -1,6 +1,11 @@
 // Metal's words in CUDA's terms, so that the shaders compile under NVRTC. A SIMD group is a warp.
 #pragma once
 
+#include <cuda_bf16.h>
+#include <cuda_fp16.h>
+
+#include <cuda/std/array>
+
 // Metal's attributes are unknown here. The launcher passes their values in a fixed order.
 #pragma nv_diag_suppress 1097, 2803, 177, 550, 186, 128
 
@@ -127,14 +132,17 @@ struct Buffer {
   }
 };
 
+struct Strides {
+  long along[10];
+};
+
 // The parameter bytes, which become whichever struct the shader asks for.
-template <typename Bytes>
 struct Params {
-  Bytes bytes;
+  Strides bytes[2];
 
   template <typename T>
   __forceinline__ operator T() const {
-    static_assert(sizeof(T) <= sizeof(Bytes), "the launcher carries too few bytes");
+    static_assert(sizeof(T) <= sizeof(bytes), "the launcher carries too few bytes");
     T result;
     memcpy(&result, &bytes, sizeof(T));
     return result;

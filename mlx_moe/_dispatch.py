@@ -3,7 +3,6 @@
 import os
 import sys
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
 
 import mlx.core as mx
@@ -25,7 +24,8 @@ class Op:
     Each of the extension's steps includes those before it, so a usual call makes only the last:
 
     - `validate` raises for bad arguments.
-    - `plan` returns the configuration, and the kernels that have yet to pass their check.
+    - `plan` returns the configuration, and the kernels that have yet to pass their check, or
+      on CUDA to be compiled.
     - `build` returns the outputs, or raises `Unchecked` if there are such kernels.
     """
 
@@ -48,8 +48,7 @@ class Op:
             except _ext.Unchecked:
                 if not self._passes_check(path, stream, arguments, is_last=path is paths[-1]):
                     continue
-                # Threads that met a kernel at once may each have made a copy of it.
-                outputs = self.build(replace(path, self_checks=False).engine, stream, *arguments)
+                outputs = self.build(path.engine, stream, *arguments)
             if _LOGS:
                 self._log(path, stream, arguments)
             return outputs
@@ -67,6 +66,11 @@ class Op:
     def _passes_check(
         self, path: Path, stream: Stream, arguments: Arguments, *, is_last: bool
     ) -> bool:
+        if path.name == "cuda":
+            from mlx_moe import _nvrtc
+
+            _nvrtc.prepare(self.plan(path.engine, stream, *arguments).unchecked)
+            return True
         # The check imports NumPy, which only a program on an Apple GPU needs to wait for.
         from mlx_moe._self_check import passes
 

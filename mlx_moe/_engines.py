@@ -71,7 +71,7 @@ def _named(name: str) -> tuple[Path, ...]:
     if name not in (*engines(), "stock"):
         known = ", ".join([*engines(), *sets, "stock"])
         raise ValueError(f"engine {name!r} is not available on this machine, which has {known}")
-    return (Path(name, self_checks=name in _METAL),)
+    return (Path(name, self_checks=name in (*_METAL, "cuda")),)
 
 
 @functools.cache

@@ -41,7 +41,7 @@ def use_sources(root: Path | None = None) -> None:
         seen: set[str] = set()
         names = [*["cuda/prelude.h"] * for_cuda, *files, *filter(found, optional_files)]
         text = "\n".join(flattened(name, seen) for name in names)
-        # On CUDA an entry point is the body of a function that MLX declares.
+        # On CUDA an entry point is called by a function that unpacks its arguments.
         return text.replace("[[kernel]]", "__forceinline__") if for_cuda else text
 
     _ext.set_source_reader(source)

@@ -1,10 +1,10 @@
 """Compiles the shaders for NVIDIA GPUs on a machine that has none. Only a GPU can run them."""
 
 import ctypes
-import re
 import subprocess
 import sys
 from functools import partial
+from pathlib import Path
 
 import mlx.core as mx
 import pytest
@@ -12,7 +12,7 @@ from support import problems
 from support.problems import AFFINE4, AFFINE8, MXFP4, MXFP8, NVFP4, Format
 
 import mlx_moe
-from mlx_moe import _engines, _ext, _self_check
+from mlx_moe import _engines, _ext, _nvrtc
 from mlx_moe._ops import layer_gradient
 
 pytestmark = [
@@ -23,18 +23,6 @@ pytestmark = [
 
 PACKAGES = [f"nvidia-cuda-{name}==13.0.*" for name in ("nvrtc", "runtime", "cccl")]
 
-# What MLX writes around a custom kernel, less the parts that the shaders do not use.
-WRAPPER = """
-#include <cuda_bf16.h>
-#include <cuda_fp16.h>
-#include <cuda/std/array>
-{header}
-using Strides = cuda::std::array<long, 10>;
-__global__ void custom_kernel_{name}({buffers}, Strides p0_strides, Strides p1_strides) {{
-{body}
-}}
-"""
-
 
 @pytest.fixture(scope="module")
 def compiler(tmp_path_factory):
@@ -43,47 +31,21 @@ def compiler(tmp_path_factory):
     subprocess.run([*install, *PACKAGES], check=True, capture_output=True)
     root = site / "nvidia/cu13"
     ctypes.CDLL(str(next(root.glob("lib/libnvrtc-builtins.so*"))), ctypes.RTLD_GLOBAL)
-    nvrtc = ctypes.CDLL(str(root / "lib/libnvrtc.so.13"))
-
-    def compile_for(architecture, source):
-        """Whether it compiled, and the log."""
-        flags = ["-default-device", f"-arch={architecture}", "-Xptxas=-v"]
-        flags += [f"-I{root}/include", f"-I{root}/include/cccl"]
-        program, size = ctypes.c_void_p(), ctypes.c_size_t()
-        nvrtc.nvrtcCreateProgram(ctypes.byref(program), source.encode(), b"shader", 0, None, None)
-        encoded = (ctypes.c_char_p * len(flags))(*(flag.encode() for flag in flags))
-        status = nvrtc.nvrtcCompileProgram(program, len(flags), encoded)
-        nvrtc.nvrtcGetProgramLogSize(program, ctypes.byref(size))
-        log = ctypes.create_string_buffer(size.value)
-        nvrtc.nvrtcGetProgramLog(program, log)
-        nvrtc.nvrtcDestroyProgram(ctypes.byref(program))
-        return status == 0, log.value.decode()
-
-    return compile_for
+    headers = [Path(mx.__file__).parent / "include/cccl", root / "include/cccl", root / "include"]
+    return partial(_nvrtc.Compiler, root / "lib/libnvrtc.so.13", headers)
 
 
 @pytest.fixture
 def check(compiler, monkeypatch):
-    """An op hands over the kernels that it has not checked yet, which is all of them here."""
-
-    def compile_all(architecture, op, path, stream, arguments, **_):
-        for kernel in getattr(_ext, f"plan_{op}")(path.engine, stream, *arguments).unchecked:
-            entry = kernel.entry.partition("<")[0]
-            count = int(
-                re.search(rf"void\s+{entry}\(.*?params\s+\[\[buffer\((\d+)", kernel.source, re.S)[1]
-            )
-            header, body = kernel.cuda_source(count)
-            present = (index for index in range(count) if not kernel.absent >> index & 1)
-            buffers = ", ".join(f"const void* b{index}" for index in present)
-            source = WRAPPER.format(header=header, name=kernel.name, buffers=buffers, body=body)
-            compiled, log = compiler(architecture, source)
-            assert compiled and "registers" in log, f"{kernel.entry}\n{log}"
+    def compile_all(architecture, kernels):
+        for kernel in kernels:
+            binary, log = compiler(architecture).compile(kernel.source)
+            assert kernel.name.encode() in binary and "registers" in log, f"{kernel.entry}\n{log}"
             assert "serialized" not in log, f"wgmma would run in single file: {kernel.entry}\n{log}"
             kernel.passed_check = True
-        return True
 
     def check_op(architecture, build, tile=None, down=None):
-        monkeypatch.setattr(_self_check, "passes", partial(compile_all, architecture))
+        monkeypatch.setattr(_nvrtc, "prepare", partial(compile_all, architecture))
         plan = tile and _ext.Plan(tile, True, down=down)
         path = _engines.Path("cuda", simulated=True, self_checks=True, plan=plan)
         with mx.stream(mx.cpu), _engines.using((path,)):
@@ -93,8 +55,27 @@ def check(compiler, monkeypatch):
 
 
 def test_a_broken_shader_is_noticed(compiler):
-    compiled, log = compiler("sm_80", "__global__ void broken() { undeclared(); }")
-    assert not compiled and "undeclared" in log
+    with pytest.raises(RuntimeError, match="undeclared"):
+        compiler("sm_80").compile("__global__ void broken() { undeclared(); }")
+
+
+def test_binaries_are_kept_on_disk(compiler, monkeypatch, tmp_path):
+    monkeypatch.setenv("MLX_MOE_CACHE", str(tmp_path))
+    source = "__global__ void one(int* out) { *out = 1; }"
+    binary = compiler("sm_80").cached(source)
+    (file,) = tmp_path.glob("cuda/*")
+    with monkeypatch.context() as without:
+        without.delattr(_nvrtc.Compiler, "compile")
+        assert compiler("sm_80").cached(source) == binary
+    whole = file.read_bytes()
+    for damaged in (b"", whole[:-9], whole[:99] + bytes(9) + whole[108:], b"text"):
+        file.write_bytes(damaged)
+        assert compiler("sm_80").cached(source) == binary
+        assert file.stat().st_size == len(whole)
+    assert compiler("sm_90a").cached(source) != binary
+    assert compiler("sm_80").cached(source.replace("1", "2")) != binary
+    monkeypatch.setenv("MLX_MOE_CACHE", str(file / "not a folder"))
+    assert compiler("sm_80").cached(source) == binary
 
 
 @pytest.mark.parametrize(

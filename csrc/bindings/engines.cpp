@@ -1,7 +1,6 @@
 #include "csrc/bindings/bindings.h"
 #include "csrc/cpu/matmul.h"
 #include "csrc/cpu/parallel.h"
-#include "csrc/launch/cuda_source.h"
 #include "csrc/primitives/strides.h"
 #include "mlx/backend/metal/metal.h"
 
@@ -46,10 +45,9 @@ void bind_launches(nb::module_& module) {
       .def_rw("passed_check", &Kernel::passed_check)
       .def("prepare", &prepare_for_gpu)
       .def_ro("source", &Kernel::source)
-      .def_ro("absent", &Kernel::absent)
-      .def("cuda_source", [](const Kernel& kernel, int buffers) {
-        const CudaSource source = cuda_source(kernel, buffers);
-        return std::pair(source.header, source.body);
+      .def("set_binary", [](Kernel& kernel, nb::bytes binary) {
+        if (!kernel.passed_check) kernel.binary.assign(binary.c_str(), binary.size());
+        kernel.passed_check = true;
       });
   nb::class_<Planned>(module, "Planned")
       .def_ro("plan", &Planned::plan)

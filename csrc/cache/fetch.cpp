@@ -129,14 +129,21 @@ class Fetch : public mx::UnaryPrimitive {
   const char* name() const override { return "MoeFetch"; }
 
  private:
+  bool is_on_gpu() const { return of_kernels_.device == mx::Device::gpu; }
+
   // With -1 for a dropped slot.
   std::vector<int> awaited(const mx::array& ids) const {
     if (mx::metal::is_available()) commit_other_metal_streams(of_kernels_);
-    mx::synchronize(of_kernels_);
-    const uint32_t* words = ids.data<uint32_t>();
+    std::vector<uint32_t> words(ids.nbytes() / 4);
+    if (is_on_gpu()) {
+      read_from_gpu(ids, words.data(), of_kernels_);
+    } else {
+      mx::synchronize(of_kernels_);
+      std::copy_n(ids.data<uint32_t>(), words.size(), words.begin());
+    }
     std::vector<int> checked(ids.size());
     for (int slot = 0; slot < int(ids.size()); slot++) {
-      checked[slot] = checked_id(words, int(ids.itemsize() / 4), slot, layer_->experts);
+      checked[slot] = checked_id(words.data(), int(ids.itemsize() / 4), slot, layer_->experts);
     }
     return checked;
   }
@@ -149,7 +156,8 @@ class Fetch : public mx::UnaryPrimitive {
       if (!recording_.uses(arrays.size())) return arrays.push_back(arrays[0]);
       std::vector<int> table(std::reduce(shape.begin(), shape.end(), 1, std::multiplies()), -1);
       fill(table);
-      arrays.emplace_back(table.begin(), shape, mx::int32);
+      arrays.push_back(is_on_gpu() ? table_for_gpu(table, shape, of_kernels_)
+                                   : mx::array(table.begin(), shape, mx::int32));
     };
     append(inputs.back().shape(), [&](std::vector<int>& by_slot) {
       const size_t per_part = ids.size() / passes.by_part.size();

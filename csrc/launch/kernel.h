@@ -9,13 +9,19 @@
 
 namespace moe {
 
+struct Buffers {
+  int operands;
+  int outputs;
+  uint32_t absent;  // A bit for each operand.
+};
+
 // A specialisation with its flattened source. It lasts as long as the process.
 struct Kernel {
   Shader shader;
   std::string name;
   std::string source;
-  uint32_t absent;  // CUDA only: a bit for each operand that the function does not take.
   bool passed_check = false;
+  std::string binary;  // CUDA only. It is set before the first node is built, and never changes.
   std::shared_ptr<void> launcher_state;
 };
 
@@ -29,6 +35,6 @@ void set_source_reader(SourceReader reader);
 int sources_version();
 
 // Called only while an op is being built, which Python's lock serialises.
-Kernel& kernel_for(Shader shader, uint32_t absent, const Engine& engine);
+Kernel& kernel_for(Shader shader, Buffers buffers, const Engine& engine);
 
 }  // namespace moe

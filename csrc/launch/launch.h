@@ -86,11 +86,17 @@ inline void allocate(std::vector<mx::array>& outputs) {
   }
 }
 
-// The build has one of the two: metal.cpp on macOS, cuda.cpp elsewhere.
+// The build has one of the two: Metal's on macOS, CUDA's elsewhere.
 void launch_on_gpu(const Launch& launch);
 
 // Holds the memory of an array that is not in the graph until the work queued so far is done.
 void keep_for_gpu(const mx::array& array, mx::Stream stream);
+
+// Waits for the stream's work so far, and copies a dense array to the host.
+void read_from_gpu(const mx::array& array, void* to, mx::Stream stream);
+
+// An array that only later launches on this stream may read.
+mx::array table_for_gpu(const std::vector<int>& values, const mx::Shape& shape, mx::Stream stream);
 
 // Compiles the kernel, and throws if it fails or cannot have the threads that it needs.
 void prepare_for_gpu(Kernel& kernel);

@@ -33,6 +33,15 @@ void keep_for_gpu(const mx::array& array, mx::Stream stream) {
   mx::metal::get_command_encoder(stream).add_temporary(array);
 }
 
+void read_from_gpu(const mx::array& array, void* to, mx::Stream stream) {
+  mx::synchronize(stream);
+  std::memcpy(to, array.data<char>(), array.nbytes());
+}
+
+mx::array table_for_gpu(const std::vector<int>& values, const mx::Shape& shape, mx::Stream) {
+  return mx::array(values.begin(), shape, mx::int32);
+}
+
 // MLX keeps a primitive's inputs and outputs alive until its command buffer is done, and the
 // encoder puts a barrier between launches that share an array.
 void launch_on_gpu(const Launch& launch) {

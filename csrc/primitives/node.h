@@ -150,7 +150,7 @@ class Node : public NodeBase {
 // A model's layers ask for the same few kernels in turn, and naming one takes longer than building
 // its node. Python's lock serialises this.
 template <typename Op>
-Kernel& recent_kernel(const Op& op, const Operands& operands, Binding binding,
+Kernel& recent_kernel(const Op& op, const Operands& operands, Binding binding, int outputs,
                       const Engine& engine) {
   using Key = std::tuple<std::array<uint8_t, kMostOperands>, int, Engine, Op>;
   static std::array<std::optional<std::pair<Key, Kernel*>>, 8> recent;
@@ -164,7 +164,8 @@ Kernel& recent_kernel(const Op& op, const Operands& operands, Binding binding,
     if (entry && entry->first == key) return *entry->second;
   }
   const uint32_t absent = ~binding.present & ((1u << binding.count) - 1);
-  Kernel& kernel = kernel_for(op.shader(operands, engine), absent, engine);
+  Kernel& kernel =
+      kernel_for(op.shader(operands, engine), {binding.count, outputs, absent}, engine);
   recent[oldest++ % recent.size()].emplace(key, &kernel);
   return kernel;
 }
@@ -189,7 +190,7 @@ std::vector<mx::array> apply(Builder& builder, const Op& op, const Arguments& ar
 
   Kernel* kernel = nullptr;
   if (builder.engine.runs_shaders()) {
-    kernel = &recent_kernel(op, operands, binding, builder.engine);
+    kernel = &recent_kernel(op, operands, binding, int(output_types.size()), builder.engine);
     if (builder.engine.self_checks && !kernel->passed_check) builder.unchecked.push_back(kernel);
   }
   std::vector<mx::Shape> shapes = op.shapes(operands);

@@ -1,11 +1,9 @@
-"""One small file per layer shape, replaced in one step, so that processes need no lock."""
+"""One small file per layer shape."""
 
-import contextlib
 import hashlib
 import importlib.metadata
 import json
 import os
-import tempfile
 from collections.abc import Container
 from pathlib import Path
 
@@ -13,15 +11,10 @@ import mlx.core as mx
 
 from mlx_moe import _engines, _ext
 from mlx_moe._built_for import MLX_VERSION
+from mlx_moe._cache_folder import folder, save
 
 # Goes up when winners that were chosen the earlier way should be forgotten.
 _METHOD = 3
-
-
-def folder() -> Path:
-    if given := os.environ.get("MLX_MOE_CACHE"):
-        return Path(given)
-    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "mlx-moe"
 
 
 def _machine() -> list[object]:
@@ -55,11 +48,4 @@ def read(shape: str, names: Container[str]) -> dict[int, str] | None:
 def write(shape: str, winners: dict[int, str]) -> bool:
     """False if the cache cannot be written."""
     text = json.dumps({"machine": _machine(), "shape": shape, "winners": winners}, indent=1)
-    with contextlib.suppress(OSError):
-        folder().mkdir(parents=True, exist_ok=True)
-        with tempfile.TemporaryDirectory(dir=folder()) as scratch:
-            draft = Path(scratch, "draft")
-            draft.write_text(text)
-            draft.replace(_file(shape))
-        return True
-    return False
+    return save(_file(shape), text.encode())

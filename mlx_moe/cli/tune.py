@@ -7,7 +7,7 @@ from functools import partial
 
 from tqdm import tqdm
 
-from mlx_moe import _engines
+from mlx_moe import _cache_folder, _engines
 from mlx_moe._bench.machine import describe
 from mlx_moe._checkpoints.loading import load_unpatched
 from mlx_moe._checkpoints.locating import located
@@ -77,9 +77,9 @@ def main(argv: list[str]) -> int:
                 say(f"Not saved: {busy}. Try again when the machine is idle.")
                 return 1
             if not cache.write(problem.name, winners):
-                say(f"Not saved: cannot write to {cache.folder()}. Set MLX_MOE_CACHE.")
+                say(f"Not saved: cannot write to {_cache_folder.folder()}. Set MLX_MOE_CACHE.")
                 return 1
-    print(f"Saved in {cache.folder()}", file=out)
+    print(f"Saved in {_cache_folder.folder()}", file=out)
     if options.json:
         print(json.dumps({"machine": describe(), "timings": table}, indent=1))
     return 0
