@@ -1,31 +1,34 @@
-"""The whole expert layer, beside mlx-lm's and PyTorch's."""
+"""The whole expert layer, beside mlx-lm's, Humming's and PyTorch's."""
 
 import argparse
 import os
 from collections.abc import Iterator
+from types import ModuleType
 from typing import Any
 
 import mlx.core as mx
-from mlx_lm.models.switch_layers import QuantizedSwitchLinear, SwitchGLU
-from report import Row, check, microseconds, ratio
+from mlx_lm.models import switch_layers
+from report import Row, check, check_last_token, microseconds, ratio
 
 from mlx_moe._bench.layers import MODELS, Layer, LayerCall, Model, Workload
 from mlx_moe._bench.machine import Limits
 from mlx_moe._bench.timing import seconds_per_call
 
 
-def mlx_lm_module(layer: Layer) -> Any:
-    module = SwitchGLU(128, 128, 1)
+def switch_glu(layer: Layer, library: ModuleType = switch_layers) -> Any:
+    module = library.SwitchGLU(128, 128, 1)
     for side in ("gate", "up", "down"):
         given = getattr(layer, side)
-        own = QuantizedSwitchLinear(128, 1, 1, False, given.group_size, given.bits, given.mode)
+        own = library.QuantizedSwitchLinear(
+            128, 1, 1, False, given.group_size, given.bits, given.mode
+        )
         own.weight, own.scales, own.biases = given.weight, given.scales, given.biases
         module[f"{side}_proj"] = own
     return module
 
 
 def mlx_lm_layer(layer: Layer) -> LayerCall:
-    module = mlx_lm_module(layer)
+    module = switch_glu(layer)
     return lambda x, ids, weights: (module(x, ids) * weights[..., None]).sum(-2)
 
 
@@ -58,31 +61,40 @@ def rows(options: argparse.Namespace, limits: Limits) -> Iterator[Row]:
             mx.clear_cache()
 
 
+def _peers(model: Model, options: argparse.Namespace) -> dict[str, Any]:
+    peers: dict[str, Any] = {}
+    if options.humming:
+        from humming_peer import HummingMatmuls
+
+        peers["humming"] = HummingMatmuls(model)
+    if options.torch:
+        from torch_peer import GroupedMatmuls
+
+        peers["torch"] = GroupedMatmuls(model)
+    return peers
+
+
 def _model_rows(
     name: str, counts: list[int], options: argparse.Namespace, limits: Limits
 ) -> Iterator[Row]:
     layer = Layer(MODELS[name])
     stock = mlx_lm_layer(layer)
-    if options.torch:
-        from torch_peer import GroupedMatmuls
-
-        peer = GroupedMatmuls(layer.model)
+    peers = _peers(layer.model, options)
     for routing in options.routings:
         stock_per_token = 0.0
         for tokens in counts:
             work = Workload(layer, tokens, skewed=routing == "skewed")
-            ends = mx.array(sorted({0, tokens // 2, tokens - 1}))
-            few = stock(work.x[ends], work.routings[0][ends], work.weights[ends])
-            check((name, routing, tokens), work.first(layer.ours)[ends], few)
+            check_last_token(work, layer.ours)
 
             calls: dict[str, LayerCall] = {"ours": layer.ours}
             if stock_per_token * tokens < options.stock_seconds:
                 calls["stock"] = stock
+                check((name, routing, tokens), work.first(layer.ours), work.first(stock))
             chains = {key: work.chain(call) for key, call in calls.items()}
             longest = len(work.routings)
             seconds = seconds_per_call(chains, options.budget, longest)
             stock_per_token = seconds.get("stock", stock_per_token * tokens) / tokens
-            torch_seconds = peer.seconds(work.routings[0]) if options.torch else None
+            seconds |= {key: peer.seconds(work.routings) for key, peer in peers.items()}
             floor = limits.floor(work.weight_bytes, work.operations)
             measures_memory = tokens >= 4096 or tokens == counts[-1]
             memory = {
@@ -92,11 +104,11 @@ def _model_rows(
                 "model": name,
                 "routing": routing,
                 "tokens": tokens,
-                "ours": microseconds(seconds["ours"]),
-                "stock": microseconds(seconds.get("stock")),
-                "torch": microseconds(torch_seconds),
-                "vs stock": ratio(seconds.get("stock"), seconds["ours"]),
-                "vs torch": ratio(torch_seconds, seconds["ours"]),
+                **{key: microseconds(seconds.get(key)) for key in ("ours", "stock", *peers)},
+                **{
+                    f"vs {key}": ratio(seconds.get(key), seconds["ours"])
+                    for key in ("stock", *peers)
+                },
                 "of limit": ratio(floor, seconds["ours"]),
                 "our MB": memory.get("ours"),
                 "stock's MB": memory.get("stock"),

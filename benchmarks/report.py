@@ -26,11 +26,17 @@ def check_last_token(work: Workload, call: LayerCall) -> None:
     layer, ids = work.layer, work.routings[0][-1]
 
     def project(rows: mx.array, w: ExpertWeights) -> mx.array:
-        if w.biases is None:
+        if w.scales is None:
+            matrices = w.weight[ids]
+        elif w.block:
+            scales = mx.repeat(mx.repeat(w.scales[ids], w.block[0], 1), w.block[1], 2)
+            matrices = mx.from_fp8(w.weight[ids], mx.float32) * scales
+        elif w.biases is None:
             matrices = mx.dequantize(w.weight[ids], w.scales[ids], mode=w.mode)
         else:
             codes = integer_codes(w.weight[ids], layer.model.bits).reshape(*w.scales[ids].shape, -1)
-            matrices = (codes * w.scales[ids][..., None] + w.biases[ids][..., None]).flatten(-2)
+            scales = w.scales[ids][..., None].astype(mx.float32)
+            matrices = (codes * scales + w.biases[ids][..., None]).flatten(-2)
         return (matrices.astype(mx.float32) * rows[..., None, :]).sum(-1)
 
     gate = project(work.x[-1], layer.gate)
@@ -57,8 +63,12 @@ def print_row(row: Row, previous: Row | None) -> None:
 def draw_chart(rows: list[Row], chip: str, path: Path) -> None:
     from matplotlib.figure import Figure
 
-    peers = {"vs stock": "stock MLX", "vs torch": "PyTorch's unquantized grouped matmuls"}
-    peers = {key: name for key, name in peers.items() if any(row[key] for row in rows)}
+    peers = {
+        "vs stock": "stock MLX",
+        "vs humming": "Humming's matmuls alone",
+        "vs torch": "PyTorch's unquantized grouped matmuls",
+    }
+    peers = {key: name for key, name in peers.items() if any(row.get(key) for row in rows)}
     if not peers:
         return
     figure = Figure(figsize=(5.5 * len(peers), 3.8), layout="constrained")

@@ -8,7 +8,9 @@ from collections.abc import Iterator
 from pathlib import Path
 
 import formats
+import interfaces
 import layer
+import layouts
 import mlx.core as mx
 import routing
 import steps
@@ -19,7 +21,18 @@ from report import Row, draw_chart, print_row
 from mlx_moe._bench.layers import MODELS
 from mlx_moe._bench.machine import describe, measure_limits
 
-SUITES = ("layer", "steps", "formats", "unquantized", "training", "routing", "fp8")
+SUITES = (
+    "layer",
+    "steps",
+    "formats",
+    "layouts",
+    "unquantized",
+    "training",
+    "interfaces",
+    "first-call",
+    "routing",
+    "fp8",
+)
 HERE = Path(__file__).parent
 
 
@@ -44,6 +57,7 @@ def parse() -> argparse.Namespace:
         help="stop timing stock MLX once a call would take this long; 0 leaves its layers out",
     )
     parser.add_argument("--budget", type=float, default=0.2, help="seconds for each measurement")
+    parser.add_argument("--humming", action="store_true", help="add Humming's matmuls")
     parser.add_argument("--torch", action="store_true", help="add PyTorch's grouped matmuls")
     parser.add_argument("--ggml", metavar="LIBRARY", help="add ggml, given its libggml-cpu")
     parser.add_argument("--out", type=Path, default=Path("build/benchmarks"))
@@ -67,6 +81,9 @@ def main() -> int:
         "layer": layer.rows(options, limits),
         "steps": steps.rows(options, limits),
         "formats": formats.rows(options),
+        "layouts": layouts.rows(options),
+        "interfaces": interfaces.rows(options),
+        "first-call": interfaces.first_call_rows(options),
         "unquantized": unquantized.rows(options),
         "training": training.rows(options),
         "routing": routing.rows(options, limits),

@@ -20,7 +20,8 @@ class GroupedMatmuls:
             _normal(model.experts, n, k).mul_(k**-0.5).transpose(1, 2) for n, k in shapes
         ]
 
-    def seconds(self, ids: mx.array) -> float:
+    def seconds(self, routings: list[mx.array]) -> float:
+        ids = routings[0]
         # A copy, since reading the ids themselves would move them to the host.
         counts = np.bincount(np.array(ids + 0).ravel(), minlength=len(self.stacks[0]))
         ends = torch.tensor(counts.cumsum(), device="cuda", dtype=torch.int32)

@@ -7,7 +7,7 @@ from functools import partial
 from typing import Any
 
 import mlx.core as mx
-from layer import mlx_lm_layer, mlx_lm_module, scratch_megabytes
+from layer import mlx_lm_layer, scratch_megabytes, switch_glu
 from mlx_lm.tuner.lora import LoRASwitchLinear
 from report import Row, check, microseconds, ratio
 
@@ -45,7 +45,7 @@ def ours(layer: Layer, adapters: Adapters, *inputs: mx.array) -> mx.array:
 
 
 def through_module(layer: Layer, *, is_patched: bool) -> Adapted:
-    module = mlx_lm_module(layer)
+    module = switch_glu(layer)
     for name in NAMES:
         module[f"{name}_proj"] = LoRASwitchLinear.from_base(module[f"{name}_proj"], scale=SCALE)
     if is_patched:

@@ -1,11 +1,18 @@
 // Hopper's asynchronous instructions, each behind one name.
 #pragma once
 
-#include "metal/common.h"
+#include "cuda/fragments.h"
+#include "metal/matmul/format.h"
 
 namespace moe::hopper {
 
 MOE_FUNC uint shared_address(const void* at) { return __cvta_generic_to_shared(at); }
+
+MOE_FUNC void store_shared(uint to, const uint (&words)[4]) {
+  asm volatile("st.shared.v4.u32 [%0], {%1, %2, %3, %4};" ::"r"(to), "r"(words[0]), "r"(words[1]),
+               "r"(words[2]), "r"(words[3])
+               : "memory");
+}
 
 // Fills `Bytes` bytes of shared memory: `present` of them from `from`, and the rest with zeros.
 // Only 16-byte copies bypass the L1 cache, whose few weight rows limit how many others are in
@@ -176,33 +183,41 @@ MOE_FUNC unsigned long swizzled_rows(uint address) {
 #define MOE_LIST_160 MOE_LIST_144 ",%72,%73,%74,%75,%76,%77,%78,%79"
 #define MOE_LIST_176 MOE_LIST_160 ",%80,%81,%82,%83,%84,%85,%86,%87"
 #define MOE_LIST_192 MOE_LIST_176 ",%88,%89,%90,%91,%92,%93,%94,%95"
-#define MOE_WGMMA_OF(type, rows, operands)                                                 \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #rows "k16.f32." type "." type          \
-               " {" MOE_LIST_##rows "}, " operands ", 1, 1, 1, 0;"                         \
+#define MOE_WGMMA_OF(types, rows, operands, adds_at, transpose)                            \
+  asm volatile("{ .reg .pred p; setp.ne.u32 p, %" #adds_at ", 0;"                          \
+               " wgmma.mma_async.sync.aligned.m64n" #rows types                            \
+               " {" MOE_LIST_##rows "}, " operands ", p, 1, 1" transpose "; }"             \
                : MOE_SUMS_##rows                                                           \
-               : "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3]), "l"(x))
-#define MOE_WGMMA(rows, operands)                                                          \
-  if constexpr (BM == rows && is_same_v<X, half>) MOE_WGMMA_OF("f16", rows, operands);   \
-  if constexpr (BM == rows && is_same_v<X, bfloat>) MOE_WGMMA_OF("bf16", rows, operands)
+               : "r"(weights[0]), "r"(weights[1]), "r"(weights[2]), "r"(weights[3]),       \
+                 "l"(x), "r"(uint(adds)))
+#define MOE_WGMMA(rows, operands, adds_at)                                                 \
+  if constexpr (BM == rows && is_same_v<X, half>)                                          \
+    MOE_WGMMA_OF("k16.f32.f16.f16", rows, operands, adds_at, ", 0");                       \
+  if constexpr (BM == rows && is_same_v<X, bfloat>)                                        \
+    MOE_WGMMA_OF("k16.f32.bf16.bf16", rows, operands, adds_at, ", 0");                     \
+  if constexpr (BM == rows && is_same_v<X, E4M3>)                                          \
+    MOE_WGMMA_OF("k32.f32.e4m3.e4m3", rows, operands, adds_at, "")
 // clang-format on
 
-// Adds the product of 64 weight rows, in a warpgroup's registers, and `BM` rows of x, 16 deep.
+// The product of 64 weight rows, in a warpgroup's registers, and `BM` rows of x, 32 bytes deep. It
+// is added to the sums, or else replaces them.
 template <typename X, int BM>
-MOE_FUNC void multiply(float (&sums)[BM / 2], const uint (&weights)[4], unsigned long x) {
+MOE_FUNC void multiply(float (&sums)[BM / 2], const uint (&weights)[4], unsigned long x,
+                       bool adds = true) {
   static_assert(BM == 8 || (BM <= 192 && BM % 16 == 0));
-  MOE_WGMMA(8, "{%4,%5,%6,%7}, %8");
-  MOE_WGMMA(16, "{%8,%9,%10,%11}, %12");
-  MOE_WGMMA(32, "{%16,%17,%18,%19}, %20");
-  MOE_WGMMA(48, "{%24,%25,%26,%27}, %28");
-  MOE_WGMMA(64, "{%32,%33,%34,%35}, %36");
-  MOE_WGMMA(80, "{%40,%41,%42,%43}, %44");
-  MOE_WGMMA(96, "{%48,%49,%50,%51}, %52");
-  MOE_WGMMA(112, "{%56,%57,%58,%59}, %60");
-  MOE_WGMMA(128, "{%64,%65,%66,%67}, %68");
-  MOE_WGMMA(144, "{%72,%73,%74,%75}, %76");
-  MOE_WGMMA(160, "{%80,%81,%82,%83}, %84");
-  MOE_WGMMA(176, "{%88,%89,%90,%91}, %92");
-  MOE_WGMMA(192, "{%96,%97,%98,%99}, %100");
+  MOE_WGMMA(8, "{%4,%5,%6,%7}, %8", 9);
+  MOE_WGMMA(16, "{%8,%9,%10,%11}, %12", 13);
+  MOE_WGMMA(32, "{%16,%17,%18,%19}, %20", 21);
+  MOE_WGMMA(48, "{%24,%25,%26,%27}, %28", 29);
+  MOE_WGMMA(64, "{%32,%33,%34,%35}, %36", 37);
+  MOE_WGMMA(80, "{%40,%41,%42,%43}, %44", 45);
+  MOE_WGMMA(96, "{%48,%49,%50,%51}, %52", 53);
+  MOE_WGMMA(112, "{%56,%57,%58,%59}, %60", 61);
+  MOE_WGMMA(128, "{%64,%65,%66,%67}, %68", 69);
+  MOE_WGMMA(144, "{%72,%73,%74,%75}, %76", 77);
+  MOE_WGMMA(160, "{%80,%81,%82,%83}, %84", 85);
+  MOE_WGMMA(176, "{%88,%89,%90,%91}, %92", 93);
+  MOE_WGMMA(192, "{%96,%97,%98,%99}, %100", 101);
 }
 
 }  // namespace moe::hopper

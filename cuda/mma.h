@@ -2,6 +2,7 @@
 // staged loop, around mma.sync.
 #pragma once
 
+#include "cuda/fragments.h"
 #include "metal/loops/staged.h"
 
 namespace moe {
@@ -24,36 +25,14 @@ struct MmaSums {
     memset(sums, 0, sizeof(sums));
   }
 
-  template <typename X>
-  MOE_FUNC static void multiply(float (&c)[4], const uint (&a)[4], uint b0, uint b1) {
-#define MOE_MMA(k, type)                                                     \
-  asm("mma.sync.aligned.m16n8k" k ".row.col.f32." type "." type              \
-      ".f32 {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                       \
-      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
-    if constexpr (is_same_v<X, half>) {
-      MOE_MMA("16", "f16");
-    } else if constexpr (is_same_v<X, bfloat>) {
-      MOE_MMA("16", "bf16");
-    } else {
-      MOE_MMA("8", "tf32");
-    }
-#undef MOE_MMA
-  }
-
   // The quarters of a block of 16 rows by 32 bytes: top left, bottom left, top right, bottom right.
   template <int Stride, typename X>
   MOE_FUNC void load_block(const X* block, uint (&to)[4]) const {
-    const uint address =
-        __cvta_generic_to_shared(block + lane % 16 * Stride + lane / 16 * (16 / sizeof(X)));
-    asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
-                 : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-                 : "r"(address)
-                 : "memory");
+    load_fragment(
+        __cvta_generic_to_shared(block + lane % 16 * Stride + lane / 16 * (16 / sizeof(X))), to);
     if constexpr (is_same_v<X, float>) {
       MOE_UNROLL
-      for (uint& word : to)
-        asm("cvt.rna.tf32.f32 %0, %1;" : "=r"(word) : "f"(float_from_bits(word)));
+      for (uint& word : to) word = to_tf32(float_from_bits(word));
     }
   }
 
@@ -74,7 +53,7 @@ struct MmaSums {
         load_block<Stride>(x + 16 * i * Stride + k, left);
         MOE_UNROLL
         for (int j = 0; j < kAcross; j++) {
-          multiply<X>(sums[i][j], left, right[j / 2][j % 2], right[j / 2][j % 2 + 2]);
+          multiply_fragments<X>(sums[i][j], left, right[j / 2][j % 2], right[j / 2][j % 2 + 2]);
         }
       }
     }

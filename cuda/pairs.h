@@ -20,9 +20,13 @@ struct Packed {
     if constexpr (is_same_v<X, half>) return as_type<uint>(__floats2half2_rn(low, high));
     return as_type<uint>(__floats2bfloat162_rn(low, high));
   }
+  MOE_FUNC static uint of(Pair pair) { return of(pair.low, pair.high); }
   MOE_FUNC static uint twice(X value) { return as_type<uint>(Two(value, value)); }
   MOE_FUNC static uint low_twice(uint pair) { return twice(as_type<Two>(pair).x); }
   MOE_FUNC static uint high_twice(uint pair) { return twice(as_type<Two>(pair).y); }
+  MOE_FUNC static uint twice(uint pair, int half) {
+    return half == 0 ? low_twice(pair) : high_twice(pair);
+  }
   MOE_FUNC static uint fused(uint a, uint b, uint c) {
     return as_type<uint>(__hfma2(as_type<Two>(a), as_type<Two>(b), as_type<Two>(c)));
   }
@@ -39,8 +43,10 @@ struct Packed {
 template <typename X, typename F>
 struct AnyPairDecoder {
   using Math = Packed<X>;
-  // Whether `decode_lifted` can take a power of two under 2, times 2^126, as the whole scale.
-  static constexpr bool kCanLift = false;
+  // A decoder saves work if it can leave codes as tiny numbers, and lift their scales to match. It
+  // then has `lift`, `can_lift` and `decode_lifted`, whose weights are this many times too
+  // small.
+  static constexpr float kLiftedGain = 0;
 
   MOE_FUNC static void load(const uchar* codes, uint, uint (&words)[F::kBits]) {
     load_words<4 * F::kBits>(codes, words);
@@ -52,15 +58,20 @@ struct AnyPairDecoder {
     return {bits_of(scale.factor), bits_of(scale.bias)};
   }
 
-  MOE_FUNC static uint decode(const uint* words, int eighth, uint quarter, uint2 scale) {
-    uint own = 0;
+  // In float32, with this decoder's own `prepare`.
+  MOE_FUNC static Pair dequantize(const uint* words, int eighth, uint quarter, uint2 scale) {
+    Pair own{};
     MOE_UNROLL
     for (int i = 0; i < 4; i++) {
       const Pair pair = F::template dequantize<1>(
           words, 8 * eighth + 2 * i, {float_from_bits(scale.x), float_from_bits(scale.y)});
-      if (i == quarter) own = Math::of(pair.low, pair.high);
+      if (i == quarter) own = pair;
     }
     return own;
+  }
+
+  MOE_FUNC static uint decode(const uint* words, int eighth, uint quarter, uint2 scale) {
+    return Math::of(dequantize(words, eighth, quarter, scale));
   }
 
   // The lane's two codes at bits 0 and 16, among other bits.

@@ -6,22 +6,11 @@
 
 namespace moe {
 
-// Long enough for 32 bytes of a weight row's scales, which is the least that memory delivers.
-template <typename F>
-constexpr int kSpanOf = F::kGroup >= 128 ? 1024 : 32 / sizeof(typename F::Stored) * F::kGroup;
-
-template <typename S, typename P, int BK>
+template <typename S, typename WeightStreams, typename RowsOfX, int Bytes>
 struct Ring {
-  static constexpr int kBK = BK;
-  static constexpr int kLeastSpan = kSpanOf<typename P::Gate> < kSpanOf<typename P::Up>
-                                        ? kSpanOf<typename P::Gate>
-                                        : kSpanOf<typename P::Up>;
-  static constexpr int kSpan = kLeastSpan < BK ? BK : kLeastSpan;
-  using FirstCodes = CodeStream<S, typename P::Gate, BK>;
-  using SecondCodes = CodeStream<S, typename P::Up, BK>;
-  using FirstScales = ScaleStream<S, typename P::Gate, kSpan>;
-  using SecondScales = ScaleStream<S, typename P::Up, kSpan>;
-  using XRows = RowStream<S, BK>;
+  using Weights = WeightStreams;
+  using Rows = RowsOfX;
+  static constexpr int kBK = Weights::kBK;
 
   struct Signals {
     TilePlace place;
@@ -29,11 +18,11 @@ struct Ring {
     hopper::Barrier emptied;
   };
 
-  static constexpr int kCodeBytes = FirstCodes::kBytes + SecondCodes::kBytes;
-  static constexpr int kScaleBytes = FirstScales::kBytes + SecondScales::kBytes;
+  static constexpr int kCodeBytes = Weights::kCodeBytes;
+  static constexpr int kScaleBytes = Weights::kScaleBytes;
   static constexpr int kStages =
-      (S::kBytes - 2 * kScaleBytes) / int(XRows::kBytes + kCodeBytes + sizeof(Signals));
-  static constexpr int kCodesAt = kStages * XRows::kBytes;
+      (Bytes - 2 * kScaleBytes) / int(Rows::kBytes + kCodeBytes + sizeof(Signals));
+  static constexpr int kCodesAt = kStages * Rows::kBytes;
   static constexpr int kScalesAt = kCodesAt + kStages * kCodeBytes;
   static constexpr int kSignalsAt = kScalesAt + 2 * kScaleBytes;
 
@@ -46,7 +35,7 @@ struct Ring {
     extern __shared__ __align__(1024) uchar dynamic_memory[];
     return dynamic_memory;
   }
-  MOE_FUNC uchar* x() const { return memory() + stage * XRows::kBytes; }
+  MOE_FUNC uchar* x() const { return memory() + stage * Rows::kBytes; }
   MOE_FUNC uchar* codes() const { return memory() + kCodesAt + stage * kCodeBytes; }
   MOE_FUNC uchar* scales() const { return memory() + kScalesAt + buffer * kScaleBytes; }
   MOE_FUNC static Signals& signals_of(uint stage) {
@@ -56,7 +45,7 @@ struct Ring {
 
   MOE_FUNC static void open() {
     for (uint stage = threadIdx.x; stage < kStages; stage += blockDim.x) {
-      signals_of(stage).filled.expect(S::kProducers + 1);
+      signals_of(stage).filled.expect(S::kProducers + (Rows::kIsCopied ? 1 : S::kProducers));
       signals_of(stage).emptied.expect(S::kConsumers);
     }
     __syncthreads();
@@ -68,7 +57,7 @@ struct Ring {
 
   // Turns to the other buffer of scales if the step begins a span, and says whether it did.
   MOE_FUNC bool enter_step(int first_k) {
-    const bool begins = uint(first_k) % kSpan == 0;
+    const bool begins = uint(first_k) % Weights::kSpan == 0;
     buffer ^= begins;
     return begins;
   }
@@ -76,6 +65,11 @@ struct Ring {
   // For the consumers.
 
   MOE_FUNC void await_filled() const { signals().filled.await(lap); }
+
+  // Describes this stage's x to the matrix units, from the start of a block on.
+  MOE_FUNC ulong rows_from(uint k) const {
+    return hopper::swizzled_rows(hopper::shared_address(x()) + k / Rows::kDepth * S::kBM * 128);
+  }
 
   MOE_FUNC void release() {
     signals().emptied.arrive();
@@ -93,7 +87,7 @@ struct Ring {
   MOE_FUNC void hand_over(TilePlace place, uint producer) {
     signals().filled.arrive_after_copies();
     if (producer == 0) signals().place = place;
-    signals().filled.arrive(producer == 0);
+    signals().filled.arrive(producer == 0 || !Rows::kIsCopied);
     advance();
   }
 };

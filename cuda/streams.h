@@ -23,20 +23,6 @@ struct WeightHalf {
   MOE_FUNC int rows_left() const { return (matrix.rows - first + Step - 1) / Step; }
 };
 
-template <typename P>
-MOE_FUNC auto first_half(const Tile<P>& tile) {
-  if constexpr (P::kGated) {
-    return WeightHalf<typename P::Gate, 1>{tile.gate, tile.first_column};
-  } else {
-    return WeightHalf<typename P::Up, 2>{tile.up, tile.first_column};
-  }
-}
-
-template <typename P>
-MOE_FUNC auto second_half(const Tile<P>& tile) {
-  return WeightHalf<typename P::Up, 2 / P::kProjections>{tile.up, tile.first_column + !P::kGated};
-}
-
 // The codes of one half, for one step.
 template <typename S, typename F, int BK>
 struct CodeStream {
@@ -99,7 +85,7 @@ struct ScaleStream {
 
   // Scales and biases both start at an aligned address, so they have the same skew.
   MOE_FUNC static uint skew(uint row_address, int span_k) {
-    return (row_address + uint(span_k) / F::kGroup * sizeof(Stored)) % kPiece;
+    return F::kBlockScaled ? 0 : (row_address + uint(span_k) / F::kGroup * sizeof(Stored)) % kPiece;
   }
 
   template <int Step>
@@ -126,10 +112,13 @@ struct ScaleStream {
   }
 };
 
-// Rows of x, in blocks 64 deep whose 16-byte pieces are swizzled as the matrix units expect.
+// Rows of x, in blocks 128 bytes deep whose 16-byte pieces are swizzled as the matrix units expect.
 template <typename S, int BK>
 struct RowStream {
-  static constexpr int kBytes = S::kBM * BK * sizeof(typename S::X);
+  static constexpr int kDepth = sizeof(typename S::X) == 1 ? 128 : 64;
+  static constexpr int kBytes = BK / kDepth * S::kBM * 128;
+  // Rather than stored by the producers themselves.
+  static constexpr bool kIsCopied = true;
   static constexpr int kSpacing = S::kProducers / 8;
   static constexpr int kTurns = S::kBM / kSpacing;
   static_assert(kSpacing % 8 == 0 && S::kBM % kSpacing == 0, "whole turns, all swizzled alike");
@@ -169,20 +158,29 @@ struct RowStream {
     }
   }
 
+  // What to add to the description of a block's start, for the elements from `k` on.
+  MOE_FUNC static constexpr int step_to(int k) {
+    return (k / kDepth * S::kBM * 128 + k % kDepth * 128 / kDepth) / 16;
+  }
+
+  // Where in a stage this producer's piece goes.
+  MOE_FUNC uint place(int turn, int block) const {
+    return producer / 8 * 128 + (producer % 8 ^ producer / 8 % 8) * 16 +
+           (block * S::kBM + turn * kSpacing) * 128;
+  }
+
   // Whatever is in the rows past the tile only reaches sums that are never stored.
   MOE_FUNC void copy(const typename S::X* x, int length, int first_k, uint stage) const {
-    const uint piece = producer % 8;
-    const uint to = stage + producer / 8 * 128 + (piece ^ (producer / 8 % 8)) * 16;
-    x = hopper::kept(x + uint(first_k + 8 * piece));
+    const uint first = first_k + producer % 8 * (kDepth / 8);
+    x = hopper::kept(x + first);
     MOE_UNROLL
     for (int turn = 0; turn < kTurns; turn++) {
       if (turn != 0 && turn % kTurnsPerCheck == 0 && turn * kSpacing >= rows) break;
       const auto* from = hopper::strided(x, sources[turn], length);
       MOE_UNROLL
-      for (int block = 0; block < BK / 64; block++) {
-        const bool in_k = !S::kRagged || first_k + 64 * block + 8 * piece < length;
-        hopper::copy_async<16>(to + (block * S::kBM + turn * kSpacing) * 128, from + 64 * block,
-                               in_k ? 16 : 0);
+      for (int block = 0; block < BK / kDepth; block++) {
+        const bool in_k = !S::kRagged || first + kDepth * block < length;
+        hopper::copy_async<16>(stage + place(turn, block), from + kDepth * block, in_k ? 16 : 0);
       }
     }
   }

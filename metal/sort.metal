@@ -137,10 +137,20 @@ MOE_FUNC void sort_chunk(Slots slots, const device int* chunk_counts, Table tabl
     int total = counter_value(earlier + thread_index);
     int after = counter_value(later + thread_index);
     if (p.counted != 0 && expert < p.slots.experts) {
-      for (int other = 0; other < p.chunks; other++) {
-        const int count = chunk_counts[other * p.slots.experts + expert];
-        total += other < chunk ? count : 0;
-        after += other > chunk ? count : 0;
+      // A batch of loads is in flight at once.
+      constexpr int kBatch = 16;
+      for (int first_chunk = 0; first_chunk < p.chunks; first_chunk += kBatch) {
+        int counts[kBatch];
+        MOE_UNROLL
+        for (int i = 0; i < kBatch; i++) {
+          counts[i] = chunk_counts[min(first_chunk + i, p.chunks - 1) * p.slots.experts + expert];
+        }
+        MOE_UNROLL
+        for (int i = 0; i < kBatch; i++) {
+          const int other = first_chunk + i;
+          total += other < chunk ? counts[i] : 0;
+          after += other > chunk && other < p.chunks ? counts[i] : 0;
+        }
       }
     }
     MOE_UNROLL

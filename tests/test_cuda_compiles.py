@@ -80,7 +80,7 @@ def test_binaries_are_kept_on_disk(compiler, monkeypatch, tmp_path):
 
 @pytest.mark.parametrize(
     ("architecture", "dtype"),
-    [("sm_90a", mx.bfloat16), ("sm_80", mx.float16), ("sm_80", mx.float32)],
+    [("sm_90a", mx.bfloat16), ("sm_90a", mx.float32), ("sm_80", mx.float16), ("sm_80", mx.float32)],
     ids=str,
 )
 def test_every_tile(check, rng, architecture, dtype):
@@ -98,13 +98,25 @@ def test_adapters_and_the_backward_pass(check, rng):
     layer = problems.adapted(rng, problems.layer(rng, 2, 256, 128))
     x, ids, weights = problems.routed(rng, 4, 2, 2, 256)
     gemv, _, short, *_ = _ext.candidate_tiles(_ext.EngineKind.cuda, x.dtype, True, "sm90")
-    _, untransposed, _ = _ext.candidate_tiles(_ext.EngineKind.cuda, x.dtype, False, "sm90")
+    _, untransposed, *_ = _ext.candidate_tiles(_ext.EngineKind.cuda, x.dtype, False, "sm90")
     arguments = x, ids, weights, *layer.values(), (1, 0.0, 7.0), None, None, False
     check("sm_90a", partial(mlx_moe.expert_mlp, x, ids, weights, **layer), short)
     for tiles in ((gemv, gemv), (short, untransposed)):
         check(
             "sm_90a", partial(layer_gradient._backward.run, None, (*arguments, x, None, 0)), *tiles
         )
+
+
+def test_hoppers_other_consumers(check, rng):
+    x = problems.normal(rng, 4, 200)
+    _, *tiles = _ext.candidate_tiles(_ext.EngineKind.cuda, x.dtype, False, "sm90")
+    for tile, format in zip(tiles, (NVFP4, Format("affine", 3, 32), AFFINE4), strict=True):
+        arrays, options = problems.quantized(problems.weights(rng, (1, 200, 64), format))
+        check("sm_90a", partial(mlx_moe.gather_qmm, x, *arrays, transpose=False, **options), tile)
+    fp8 = problems.fp8(rng, (4, 200), (1, 200))
+    blocks = {"a_block": (1, 200), "b_block": (1, 200)}
+    tile = _ext.candidate_tiles(_ext.EngineKind.cuda, mx.uint8, True, "sm90")[-1]
+    check("sm_90a", partial(mlx_moe.scaled_mm, *fp8, *fp8, **blocks), tile)
 
 
 def test_the_other_kernels(check, rng):

@@ -40,6 +40,8 @@ void bind_plans(nb::module_& module) {
       .def_ro("bk", &Tile::bk)
       .def_ro("split_k", &Tile::split_k)
       .def_ro("band", &Tile::band)
+      .def("resized", [](const Tile& tile, int bm, int bn, int bk, int split_k,
+                         int band) { return Tile{tile.loop, bm, bn, bk, split_k, band}; })
       .def("__repr__", [](const Tile& tile) { return name_of(tile); });
   nb::class_<Plan>(module, "Plan")
       .def(
@@ -57,8 +59,9 @@ void bind_plans(nb::module_& module) {
       "candidate_tiles",
       [](EngineKind engine, mx::Dtype type, bool transpose,
          std::optional<std::string_view> architecture, bool defaults_only) {
-        auto [tiles, defaults] =
-            architecture_of(engine, architecture).candidates(problem_for(type, false, transpose));
+        Problem problem = problem_for(type, false, transpose);
+        problem.allows_fp8_x = type == mx::uint8;
+        auto [tiles, defaults] = architecture_of(engine, architecture).candidates(problem);
         if (defaults_only) tiles.resize(defaults);
         return tiles;
       },

@@ -38,7 +38,8 @@ Arrays sort_experts(Builder& builder, const char* op, const mx::array& ids, int6
   checked_range(op, options.rows(slots, experts), 0, kMostRows, "the count of padded rows");
   if (builder.engine.kind == EngineKind::stock) return {};
 
-  builder.plan = builder.engine.plan.value_or(Plan{.counts_first = choose_counts_first(slots)});
+  const bool counts_first = slots > architecture_for(builder.engine.kind).most_slots_in_one_sort;
+  builder.plan = builder.engine.plan.value_or(Plan{.counts_first = counts_first});
   return sort_slots(builder,
                     {.ids = readable_ids(ids, builder),
                      .expert_map = narrowed_ids(expert_map, builder),

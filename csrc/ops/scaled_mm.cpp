@@ -1,4 +1,5 @@
-// FP8 activations are widened in one pass, and then take the same matmul as any others.
+// Unless the plan's loop takes their codes, FP8 activations are widened in one pass, and then take
+// the same matmul as any others.
 #include "csrc/ops/ops.h"
 #include "csrc/primitives/fixed_shapes.h"
 #include "mlx/ops.h"
@@ -69,15 +70,12 @@ Arrays scaled_mm(Builder& builder, const mx::array& a, const MaybeArray& a_scale
   const bool scales_rows_last = a_scales && a_block.columns >= K;
   const bool scales_columns_last = b_block.second >= K;
   if (scales_columns_last) move_scales_to_epilogue(matrix, s);
-  mx::array x = a;
-  if (a_scales) {
-    // bfloat16 holds any bare code exactly. A scaled one may lose only what the result would, and
-    // can lie outside float16's range.
-    const bool is_exact = scales_rows_last && scales_columns_last;
-    x = decode(builder, a, scales_rows_last ? std::nullopt : a_scales, a_block,
-               is_exact || type == mx::bfloat16 ? mx::bfloat16 : mx::float32);
-  }
-  pad_to_packs(x, s);
+  // bfloat16 holds any bare code exactly. A scaled one may lose only what the result would, and can
+  // lie outside float16's range.
+  const bool is_exact = scales_rows_last && scales_columns_last;
+  const mx::Dtype x_type = !a_scales                          ? a.dtype()
+                           : is_exact || type == mx::bfloat16 ? mx::bfloat16
+                                                              : mx::float32;
   pad_to_packs(matrix, s);
 
   // Row scales come one to a slot, so each row becomes a token with one slot.
@@ -86,16 +84,24 @@ Arrays scaled_mm(Builder& builder, const mx::array& a, const MaybeArray& a_scale
     mx::array by_row = for_each_row(mx::flatten(*a_scales, s), a_block.rows, rows, s);
     if (a_block.rows > 1) by_row = with_fixed_shapes(op, by_row, {&a, &*a_scales}, s);
     row_scales = mx::expand_dims(by_row, 1, s);
-    x = mx::expand_dims(x, 1, s);
     if (ids) ids = mx::expand_dims(*ids, 1, s);
   }
-  const SlotArrays slots{.x = std::move(x),
-                         .ids = ids ? MaybeArray(readable_ids(*ids, builder)) : std::nullopt,
-                         .layout = {matrix.experts, 1}};
-  Problem problem = problem_for(slots.x->dtype(), false, true);
+  const auto by_token = [&](const mx::array& x) {
+    return scales_rows_last ? mx::expand_dims(x, 1, s) : x;
+  };
+  SlotArrays slots{.x = by_token(a),
+                   .ids = ids ? MaybeArray(readable_ids(*ids, builder)) : std::nullopt,
+                   .layout = {matrix.experts, 1}};
+  Problem problem = problem_for(x_type, false, true);
   problem.first = {.weight_rows = matrix.rows, .K = K};
+  problem.allows_fp8_x = is_exact && type == mx::bfloat16;
   plan_matmuls(builder, slots, problem);
   const Tile& tile = builder.plan.tile;
+  if (a_scales && !(tile.loop && tile.loop->takes_fp8_x)) {
+    slots.x =
+        by_token(decode(builder, a, scales_rows_last ? std::nullopt : a_scales, a_block, x_type));
+  }
+  pad_to_packs(*slots.x, s);
   return {multiply(builder, slots, table_for(builder, slots, tile), matrix, nullptr, row_scales,
                    {.tile = tile, .out_type = type})};
 }

@@ -48,7 +48,7 @@ Plan plan_for(const Architecture& architecture, const Problem& problem) {
     plan.down = architecture.choose(second, problem.down);
   }
   plan.sorts = (plan.tile.loop || plan.down.loop) && !problem.is_grouped();
-  plan.counts_first = plan.sorts && choose_counts_first(problem.slots);
+  plan.counts_first = plan.sorts && problem.slots > architecture.most_slots_in_one_sort;
   plan.is_invariant = &architecture == &kCpu && problem.tokens <= kInvariantTokens;
   return plan;
 }

@@ -31,8 +31,9 @@ struct Loop {
   // Only for a persistent loop: the threadgroups that take all the tiles between them.
   int (*most_groups)(const Tile&) = nullptr;
   bool loads_scales_as_vectors = false;
-  // Only for a loop that takes no float32 weights: the tile that stands in for an adapter's A.
+  // Only for a loop that does not suit an adapter's A: the tile that stands in for it.
   Tile (*for_adapters)(const Tile&) = nullptr;
+  bool takes_fp8_x = false;
 };
 
 // One matmul's whole configuration. With no loop it is a GEMV, which needs no sort.
@@ -81,6 +82,8 @@ struct Problem {
   bool is_unquantized = false;  // All of the weights.
   bool transpose = true;
   bool allows_tf32 = false;
+  // Both sides are FP8 with no scales along K, and the result hides the errors of a narrower sum.
+  bool allows_fp8_x = false;
   bool is_backward = false;  // Then `down` stands for the matmuls that have no transpose.
 
   // If so, a sort would find nothing to bring together.
@@ -99,6 +102,9 @@ struct Architecture {
   std::string_view name;
   Tile (*choose)(const Problem&, const MatmulShape&);
   Candidates (*candidates)(const Problem&);
+  // In one launch, the sort has every threadgroup count every slot, which beats a second up to
+  // here.
+  int most_slots_in_one_sort = 4096;
 };
 
 // "cpu", "simdgroup", "nax", or "sm" and a compute capability.
@@ -117,8 +123,6 @@ std::string name_of(const Tile& tile);
 std::string name_of(const Plan& plan);
 
 Shader matmul_shader(const Tile& tile, const Specialisation& specialisation);
-
-bool choose_counts_first(int64_t slots);
 
 // Slots per threadgroup of the sort.
 int choose_sort_chunk(int slots, int experts, bool counts_first);

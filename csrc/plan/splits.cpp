@@ -7,9 +7,6 @@
 
 namespace moe {
 
-// Alone, the sort has every threadgroup count every slot, which beats a second launch up to here.
-bool choose_counts_first(int64_t slots) { return slots > 4096; }
-
 int choose_sort_chunk(int slots, int experts, bool counts_first) {
   // Every threadgroup reads all chunks' counts, or else all slots, so the chunks must stay few.
   const int64_t most =

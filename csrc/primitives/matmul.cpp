@@ -162,7 +162,8 @@ struct Matmul {
 
   Shader shader(const Operands& in, const Engine&) const {
     const Format& gate_format = (gate ? *gate : up).format;
-    const std::string x = shader_type(in[kX]->dtype());
+    const std::string x =
+        in[kX]->dtype() == mx::uint8 ? shader_type(Element::e4m3) : shader_type(in[kX]->dtype());
     const mx::array* b = in[kUp + kLoraB] ? in[kUp + kLoraB] : in[kGate + kLoraB];
     const std::string lora = template_id("moe::Lora", shader_type(b ? b->dtype() : mx::float32),
                                          up.lora_rank, gate ? gate->lora_rank : 0);

@@ -9,7 +9,7 @@ namespace moe {
 template <typename X, typename F>
 struct PairDecoder<X, F, codes::e2m1<4>> : AnyPairDecoder<X, F> {
   using Math = Packed<X>;
-  static constexpr bool kCanLift = is_same_v<X, bfloat> && is_same_v<typename F::Stored, E8M0>;
+  static constexpr float kLiftedGain = is_same_v<X, bfloat> && is_same_v<typename F::Stored, E8M0>;
 
   // One factor cannot always hold both the lift and the scale.
   MOE_FUNC static uint2 prepare(StoredScale<F> stored) {
@@ -20,12 +20,20 @@ struct PairDecoder<X, F, codes::e2m1<4>> : AnyPairDecoder<X, F> {
   }
 
   MOE_FUNC static uint decode(const uint* words, int eighth, uint quarter, uint2 scale) {
-    return Math::times(decode_lifted(words, eighth, quarter, Math::low_twice(scale.x)),
+    return Math::times(decode_lifted(words, eighth, quarter, {Math::low_twice(scale.x)}),
                        Math::high_twice(scale.x));
   }
 
-  MOE_FUNC static uint decode_lifted(const uint* words, int eighth, uint quarter, uint lift) {
-    return Math::times(moved(words, eighth, quarter), lift);
+  // A power of two under 2, times 2^126, can be the whole scale.
+  MOE_FUNC static bool can_lift(uint scale) { return scale < 128; }
+
+  MOE_FUNC static uint2 lift(const uint* scales, const uint*, int group) {
+    const uint exponents = __byte_perm(scales[group / 4], 0, group % 4 < 2 ? 0x4140 : 0x4342);
+    return {Math::twice(exponents * 128 + 126 * 128 * 0x10001u, group % 2)};
+  }
+
+  MOE_FUNC static uint decode_lifted(const uint* words, int eighth, uint quarter, uint2 lifted) {
+    return Math::times(moved(words, eighth, quarter), lifted.x);
   }
 
   // Each code's sign at the top of its half, and its other bits across the exponent's lower edge.

@@ -17,12 +17,36 @@ struct PairDecoder<X, F, codes::integer<Bits>> : AnyPairDecoder<X, F> {
     return {Math::low_twice(stored.factor), Math::low_twice(stored.bias)};
   }
 
-  MOE_FUNC static uint decode(const uint* words, int eighth, uint quarter, uint2 scale) {
+  MOE_FUNC static Pair dequantize(const uint* words, int eighth, uint quarter, uint2 scale) {
     const uint exact = integers(Any::spread(words, eighth, quarter));
-    if constexpr (kIsPacked) return Math::fused(exact, scale.x, scale.y);
     const float factor = float_from_bits(scale.x), bias = float_from_bits(scale.y);
-    return Math::of(fma(unpacked<X>(&exact, 0), factor, bias),
-                    fma(unpacked<X>(&exact, 1), factor, bias));
+    return {fma(unpacked<X>(&exact, 0), factor, bias), fma(unpacked<X>(&exact, 1), factor, bias)};
+  }
+
+  MOE_FUNC static uint decode(const uint* words, int eighth, uint quarter, uint2 scale) {
+    if constexpr (!kIsPacked) return Math::of(dequantize(words, eighth, quarter, scale));
+    return Math::fused(integers(Any::spread(words, eighth, quarter)), scale.x, scale.y);
+  }
+
+  // Read as a bfloat16, a byte is its value times 2^-133. A scale can take 2^127 of that.
+  static constexpr float kLiftedGain = kIsPacked && is_same_v<X, bfloat> ? 64 : 0;
+  // With four bits, both halves take the same byte, and the second code stays where it lies.
+  static constexpr int kSecondShift = Bits == 4 ? 4 : 0;
+
+  // From 2^-63 up to 2, no scale overflows, and no weight comes near enough to zero to lose a bit.
+  MOE_FUNC static bool can_lift(uint scale) { return (scale & 0x6000) == 0x2000; }
+
+  MOE_FUNC static uint2 lift(const uint* scales, const uint* biases, int group) {
+    constexpr uint kLifts = Math::power_of_two(127) - (kSecondShift << 23);
+    return {Math::times(Math::twice(scales[group / 2], group % 2), kLifts),
+            Math::twice(Math::times(biases[group / 2], Math::power_of_two(-6)), group % 2)};
+  }
+
+  MOE_FUNC static uint decode_lifted(const uint* words, int eighth, uint quarter, uint2 lifted) {
+    constexpr uint kMask = ((1u << Bits) - 1) * (1 + (0x10000u << kSecondShift));
+    const uint codes = Bits == 4 ? __byte_perm(words[eighth], 0, quarter * 0x1111)
+                                 : Any::spread(words, eighth, quarter);
+    return Math::fused(codes & kMask, lifted.x, lifted.y);
   }
 
   // The codes' exact values, by way of a float whose mantissa counts in ones.

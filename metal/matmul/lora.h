@@ -23,6 +23,9 @@ struct Adapters {
 // otherwise [rank, N].
 template <typename T, int UpRank, int GateRank>
 struct Lora {
+  using Type = T;
+  static MOE_CONSTANT int kUpRank = UpRank;
+  static MOE_CONSTANT int kGateRank = GateRank;
   static MOE_CONSTANT int kRanks = UpRank + GateRank;
   static MOE_CONSTANT int kWidth = UpRank % 4 == 0 && GateRank % 4 == 0 ? 4 : 1;
 

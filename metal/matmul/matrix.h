@@ -116,6 +116,7 @@ struct Matmul {
   using Out = OutType;
   using Up = UpFormat;
   using Gate = GateFormat;
+  using Lora = LoraType;
   static MOE_CONSTANT bool kGated = Gated;
   static MOE_CONSTANT bool kTranspose = Transpose;
   // For tiles only. A GEMV looks at run time.
@@ -162,8 +163,10 @@ struct Matmul {
   }
 
   // The host pads rows of x to 16 elements, which only matters without a transpose.
+  MOE_FUNC static int row_length(int K) { return (K + 15) & ~15; }
+
   MOE_FUNC static const device X* row_of(const device X* x, int row, int K) {
-    return x + size_t(row) * size_t((K + 15) & ~15);
+    return x + size_t(row) * size_t(row_length(K));
   }
 };
 

@@ -42,6 +42,9 @@ MODELS = {
     "qwen3-next-80b": Model(512, 10, 2048, 512),
     "gemma-4-26b": Model(128, 8, 2816, 704),
     "minimax-m2": Model(256, 8, 3072, 1536, bits=3),
+    "qwen3.8-flash-next": Model(512, 10, 2560, 640),
+    "glm-5.3-flash": Model(288, 8, 4096, 2048),
+    "deepseek-v4-flash": Model(256, 6, 4096, 2048, "mxfp4", 4, 32),
 }
 
 

@@ -106,10 +106,14 @@ def test_with_adapters(engine, rng, tokens):
 
 
 @pytest.mark.long_if_simulated
-def test_on_every_tile(engine, tile, rng):
+def test_on_every_tile(engine, tile, rng, monkeypatch):
+    def run(*arguments, run=layer_gradient._backward.run):
+        with tile.backward():
+            return run(*arguments)
+
+    monkeypatch.setattr(layer_gradient._backward, "run", run)
     layer = problems.adapted(rng, problems.layer(rng, 3, 64, 64), (4, 0, 4))
-    with tile(transpose=False):
-        check(engine, rng, layer, *problems.routed(rng, 70, 3, 3, 64))
+    check(engine, rng, layer, *problems.routed(rng, 70, 3, 3, 64))
 
 
 @pytest.mark.parametrize(

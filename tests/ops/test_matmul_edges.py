@@ -91,3 +91,30 @@ def test_mxfp4_scales_of_every_size(engine, tile, rng, k):
     made.scales = evaluated(exponents.astype(np.uint8))
     with tile():
         check_matmul(engine, normal(rng, 3, 1, k), made, None, mx.zeros(3, mx.int32))
+
+
+@pytest.mark.parametrize("bits", [4, pytest.param(3, marks=pytest.mark.long)])
+@pytest.mark.long_if_simulated
+def test_affine_scales_of_every_size(engine, tile, rng, bits):
+    """Hopper's loop has a shortcut for steps whose scales all lie between 2^-63 and 2."""
+    made = problems.weights(rng, (1, 200, 1088), Format("affine", bits, 64))
+    factors = np.ones(made.scales.shape)
+    factors[0, :50] = 2.0 ** -np.arange(0, 100, 2)[:, None]
+    factors[0, 130:, 5] = 2.0 ** np.arange(70)
+    factors[0, 70, 3] = 0
+    made.scales, made.biases = (
+        evaluated(array * mx.array(factors), mx.bfloat16) for array in (made.scales, made.biases)
+    )
+    with tile():
+        check_matmul(engine, normal(rng, 3, 1, 1088), made, None, mx.zeros(3, mx.int32))
+
+
+@pytest.mark.parametrize("format", [Format("affine", 3, 32), NVFP4], ids=str)
+@pytest.mark.long_if_simulated
+def test_nan_beside_untransposed_weights_stays_out(engine, tile, rng, format):
+    made = problems.weights(rng, (3, 75, 288), format)
+    nan = mx.nan if format.mode == "affine" else 0xFF
+    made.scales = amid(mx.where(mx.arange(3)[:, None, None] == 1, nan, made.scales), nan)
+    x, ids = normal(rng, 300, 1, 75), evaluated(2 * (np.arange(300) % 9 == 0).astype(np.int32))
+    with tile(transpose=False):
+        assert np.isfinite(check_matmul(engine, x, made, None, ids, transpose=False)).all()

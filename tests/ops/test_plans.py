@@ -28,10 +28,12 @@ PLANS = [
     ("sm80", QWEN, 8, "vector-4x32, sort"),
     ("sm80", QWEN, 64, "mma-16x64x64, sort"),
     ("sm80", QWEN, 4096, "mma-64x128x64-band4, count and sort"),
-    ("sm90", QWEN, 4, "gemv-split4"),
+    ("sm90", QWEN, 2, "gemv-split4, down gemv-split8"),
+    ("sm90", MIXTRAL, 1, "wgmma-16x128x256, down gemv-split8, no sort"),
+    ("sm90", QWEN, 4, "wgmma-16x128x256, sort"),
     ("sm90", MIXTRAL, 2, "wgmma-16x128x256, sort"),
-    ("sm90", QWEN, 256, "wgmma-32x256x256, sort"),
-    ("sm90", QWEN, 512, "wgmma-96x256x128, sort"),
+    ("sm90", QWEN, 128, "wgmma-32x256x256, sort"),
+    ("sm90", QWEN, 512, "wgmma-96x256x128, count and sort"),
     ("sm90", MIXTRAL, 4096, "wgmma-192x192x128-band5, count and sort"),
 ]
 
@@ -41,9 +43,8 @@ def test_plan(architecture, model, tokens, plan):
     assert str(_ext.layer_plan(architecture, tokens, *model, mx.bfloat16)) == plan
 
 
-def test_float32_on_hopper_takes_amperes_loop():
-    plans = (str(_ext.layer_plan(name, 512, *QWEN, mx.float32)) for name in ("sm80", "sm90"))
-    assert len(set(plans)) == 1
+def test_float32_on_hopper_has_its_own_loop():
+    assert _ext.layer_plan("sm90", 512, *QWEN, mx.float32).tile.loop == "wgmma_float32"
 
 
 @pytest.mark.parametrize("architecture", ["simdgroup", "nax", "sm80", "sm90"])

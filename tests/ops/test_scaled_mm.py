@@ -57,6 +57,17 @@ def test_row_and_column_scales_on_every_tile(engine, tile, rng):
         check(engine, *operands(rng, 50, 70, 144, (1, 144), (1, 144), experts=3))
 
 
+@pytest.mark.long_if_simulated
+def test_many_rows_with_row_and_column_scales(engine, rng):
+    """Hopper multiplies the codes themselves."""
+    for rows, columns, k, experts in (
+        (401, 133, 1000, None),
+        (600, 256, 128, 3),
+        (97, 8, 8200, None),
+    ):
+        check(engine, *operands(rng, rows, columns, k, (1, k), (1, k), experts))
+
+
 @pytest.mark.parametrize(
     ("a_block", "b_block"),
     [

@@ -87,6 +87,15 @@ class ForcedTile:
         tile = tiles(self.target.name, dtype, transpose, every=self.every)[self.place]
         return nullcontext() if tile is None else _engines.planned(_ext.Plan(tile, **plan))
 
+    def backward(self):
+        """For the matmuls that have no transpose, after a projection that has one."""
+        if not self.target.has_tiles or not self.exists(transpose=False):
+            return self(transpose=False)
+        first, down = (
+            tiles(self.target.name, transpose=t, every=self.every) for t in (True, False)
+        )
+        return _engines.planned(_ext.Plan(first[self.place], down=down[self.place]))
+
 
 @contextmanager
 def entered(name):
