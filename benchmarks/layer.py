@@ -95,6 +95,10 @@ def _model_rows(
             seconds = seconds_per_call(chains, options.budget, longest)
             stock_per_token = seconds.get("stock", stock_per_token * tokens) / tokens
             seconds |= {key: peer.seconds(work.routings) for key, peer in peers.items()}
+            if options.humming:
+                from kernel_time import seconds_in_kernels
+
+                seconds["kernels"] = seconds_in_kernels(chains["ours"], longest)
             floor = limits.floor(work.weight_bytes, work.operations)
             measures_memory = tokens >= 4096 or tokens == counts[-1]
             memory = {
@@ -109,6 +113,7 @@ def _model_rows(
                     f"vs {key}": ratio(seconds.get(key), seconds["ours"])
                     for key in ("stock", *peers)
                 },
+                "our kernels": microseconds(seconds.get("kernels")),
                 "of limit": ratio(floor, seconds["ours"]),
                 "our MB": memory.get("ours"),
                 "stock's MB": memory.get("stock"),

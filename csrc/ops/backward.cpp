@@ -13,9 +13,10 @@ namespace {
 // One projection, taken from its outputs back to its inputs. The adapter's halves trade places.
 class Reversed {
  public:
-  // `rows` are the gradients of its outputs, for each slot or for each token.
-  Reversed(Builder& builder, SlotArrays slots, const MaybeTable& table, const Matrix& forward,
-           const mx::array& rows)
+  // `rows` are the gradients of its outputs, for each slot or for each token. `first_table` suits
+  // the plan's first tile, and `table` the one that has no transpose.
+  Reversed(Builder& builder, SlotArrays slots, const MaybeTable& first_table,
+           const MaybeTable& table, const Matrix& forward, const mx::array& rows)
       : builder_(builder),
         slots_(std::move(slots)),
         table_(table),
@@ -28,7 +29,7 @@ class Reversed {
     matrix_.lora_a =
         mx::contiguous(mx::swapaxes(*forward.lora_b, 1, 2, builder.stream), false, builder.stream);
     matrix_.lora_b = forward.lora_a;
-    lora_rows_ = adapter_rows(builder, slots_, table, builder.plan.tile, matrix_, nullptr);
+    lora_rows_ = adapter_rows(builder, slots_, first_table, builder.plan.tile, matrix_, nullptr);
   }
 
   mx::array by_slot() const {
@@ -108,20 +109,20 @@ Arrays expert_mlp_gradient(Builder& builder, const LayerArguments& arguments,
   const mx::array projected =
       multiply(builder, slots, first_table, up, gate, std::nullopt,
                {.tile = plan.tile, .out_type = type, .lora_rows = pointer_to(first_lora)});
-  const Reversed from_down(builder, slots, table, down, cotangent);
+  const Reversed from_down(builder, slots, first_table, table, down, cotangent);
   const auto [stacked, for_weights] =
       activation_gradient(builder, projected, from_down.by_slot(), arguments.weights,
                           arguments.activation, arguments.activation_params);
   Arrays planes = mx::split(stacked, stacked.shape(0), 0, s);
   for (mx::array& plane : planes) plane = mx::squeeze(plane, 0, s);
 
-  const Reversed from_up(builder, slots, table, up, planes[kUpPlane]);
+  const Reversed from_up(builder, slots, first_table, table, up, planes[kUpPlane]);
   Arrays gradients{from_up.by_token(), for_weights};
   gradients.insert(gradients.end(), planes.begin(), planes.end());
   const int gate_rank = gate && gate->lora_a ? gate->lora_a->shape(1) : 0;
   from_up.add_adapter(gradients, arguments.x, first_lora, gate_rank, std::nullopt);
   if (gate) {
-    const Reversed from_gate(builder, slots, table, *gate, planes[kGatePlane]);
+    const Reversed from_gate(builder, slots, first_table, table, *gate, planes[kGatePlane]);
     gradients[0] = mx::add(gradients[0], from_gate.by_token(), s);
     from_gate.add_adapter(gradients, arguments.x, first_lora, 0, std::nullopt);
   }
@@ -129,7 +130,7 @@ Arrays expert_mlp_gradient(Builder& builder, const LayerArguments& arguments,
 
   SlotArrays hidden = slots;
   hidden.x = planes[kHiddenPlane];
-  const MaybeArray down_lora = adapter_rows(builder, hidden, table, plan.tile, down, nullptr);
+  const MaybeArray down_lora = adapter_rows(builder, hidden, first_table, plan.tile, down, nullptr);
   from_down.add_adapter(gradients, *hidden.x, down_lora, 0, arguments.weights);
   return gradients;
 }

@@ -12,9 +12,6 @@ extern const Loop kVectorLoop;
 inline constexpr Tile kVector{&kVectorLoop, 4, 32};
 inline constexpr Tile kGemv{.split_k = 8};
 
-// Ampere's narrowest tile of this height.
-Tile narrow_mma_tile(int bm);
-
 // The GEMV for a launch with so many outputs.
 Tile gemv_for(int64_t outputs, const MatmulShape& shape, bool transpose);
 

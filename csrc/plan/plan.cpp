@@ -54,7 +54,9 @@ Plan plan_for(const Architecture& architecture, const Problem& problem) {
 }
 
 Tile adapter_tile(const Tile& tile) {
-  return tile.loop && tile.loop->for_adapters ? tile.loop->for_adapters(tile) : tile;
+  // A has so few rows that a GEMV needs all the SIMD groups that it can have.
+  if (!tile.loop) return kGemv;
+  return tile.loop->for_adapters ? tile.loop->for_adapters(tile) : tile;
 }
 
 Tile gemv_for(int64_t outputs, const MatmulShape& shape, bool transpose) {
@@ -83,9 +85,11 @@ Shader gemm_shader(const Tile& tile, const Specialisation& specialisation, const
 Shader matmul_shader(const Tile& tile, const Specialisation& specialisation) {
   if (tile.loop) return with_formats(tile.loop->shader(tile, specialisation), specialisation);
   const std::string kernel = specialisation.transpose ? "gemv" : "gevm";
-  return with_formats({{"metal/" + kernel + ".metal"},
-                       template_id(kernel, specialisation.matmul),
-                       kMostGemvSimds * 32},
+  // Left to itself, CUDA's compiler spills registers to fit a third threadgroup.
+  return with_formats({.files = {"metal/" + kernel + ".metal"},
+                       .entry = template_id(kernel, specialisation.matmul),
+                       .most_threads = kMostGemvSimds * 32,
+                       .occupancy = 2},
                       specialisation);
 }
 

@@ -33,8 +33,6 @@ Candidates candidates(const Problem& problem) {
 
 }  // namespace
 
-Tile narrow_mma_tile(int bm) { return {&kMmaLoop, bm, kShort.bn, kShort.bk}; }
-
 const Architecture kSm80{"sm80", choose, candidates};
 
 }  // namespace moe

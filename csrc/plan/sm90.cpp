@@ -18,7 +18,7 @@ int consumers(const Tile& tile) {
 }
 
 // Threadgroups that share a multiprocessor. Only small tiles leave room for a second.
-int occupancy(const Tile& tile) { return tile.bm == 16 && consumers(tile) <= 256 ? 2 : 1; }
+int occupancy(const Tile& tile) { return tile.bm == 16 && consumers(tile) == 256 ? 2 : 1; }
 
 // Threads that do nothing but feed the others.
 int producers(const Tile& tile) { return 128 / occupancy(tile); }
@@ -41,8 +41,8 @@ Shader shader(const char* file, const char* consumer, const Tile& tile, const Sp
   return made;
 }
 
-// A has so few rows that a tile of these would be nearly empty.
-Tile for_adapters(const Tile& tile) { return narrow_mma_tile(std::min(tile.bm, 64)); }
+// A has few rows, so it takes the narrowest tile.
+Tile for_adapters(const Tile& tile) { return {tile.loop, tile.bm, 64, std::min(tile.bk, 128)}; }
 
 constexpr Loop hopper_loop(const char* name, decltype(Loop::shader) shader,
                            bool takes_fp8_x = false) {
@@ -67,17 +67,17 @@ const Loop kUntransposedLoop = hopper_loop("wgmma_untransposed", [](auto& tile, 
 using Ladder = std::span<const std::pair<double, Tile>>;
 constexpr double kAny = std::numeric_limits<double>::infinity();
 constexpr std::pair<double, Tile> kTiles[] = {{0, {&kWgmmaLoop, 16, 64, 512, 4}},
-                                              {6, {&kWgmmaLoop, 16, 128, 256}},
+                                              {4.5, {&kWgmmaLoop, 16, 128, 256}},
                                               {15, {&kWgmmaLoop, 32, 256, 256}},
                                               {86, {&kWgmmaLoop, 96, 256, 128}},
                                               {kAny, {&kWgmmaLoop, 192, 192, 128}}};
 constexpr std::pair<double, Tile> kFloat32Tiles[] = {{6, {&kFloat32Loop, 16, 128, 128}},
                                                      {kAny, {&kFloat32Loop, 96, 128, 64}}};
 constexpr std::pair<double, Tile> kUntransposedTiles[] = {
-    {6, {&kUntransposedLoop, 16, 256, 64}},
+    {4.5, {&kUntransposedLoop, 16, 256, 128}},
     {86, {&kUntransposedLoop, 96, 256, 64}},
     {kAny, {&kUntransposedLoop, 128, 256, 64}}};
-constexpr Tile kFp8Tile{&kFp8Loop, 192, 128, 128};
+constexpr Tile kFp8Tile{&kFp8Loop, 192, 192, 128};
 
 // Empty for what Hopper's own loop does not take.
 Ladder ladder_for(const Problem& problem) {
@@ -86,16 +86,21 @@ Ladder ladder_for(const Problem& problem) {
   return problem.transpose ? Ladder(kTiles) : Ladder(kUntransposedTiles);
 }
 
-// The GEMV is slower for each weight, and reads an expert again for each of its rows. But it takes
-// fewer launches, above all where it also sums a token's rows.
-bool suits_gemv(const Problem& problem, const MatmulShape& shape) {
-  const auto weights = [&](const MatmulShape& own) {
-    return double(problem.slots) * own.weight_rows * own.K;
-  };
-  if (problem.is_grouped() && problem.segment == 1) {
-    return shape.outputs < problem.slots || weights(shape) < 4e7;
-  }
-  return weights(problem.first) + weights(problem.down) < 9e7 && problem.rows_per_expert() <= 1;
+// The GEMV is slower for each weight, and reads an expert again for each of its rows. But tiles
+// take more launches.
+bool suits_gemv(const Problem& problem) {
+  if (problem.is_grouped() && problem.segment == 1) return true;
+  const double weights = double(problem.first.weight_rows) * problem.first.K +
+                         double(problem.down.weight_rows) * problem.down.K;
+  return problem.slots * weights < 1.8e8 && problem.rows_per_expert() <= 1;
+}
+
+// Bands are even, since a short last one would leave some threadgroups with fewer tiles.
+Tile in_even_bands(const Tile& tile, const Problem& problem) {
+  Tile banded = in_bands(tile, problem);
+  const double row_tiles = std::ceil(problem.rows_per_expert() / tile.bm);
+  if (problem.is_grouped()) banded.band = std::ceil(row_tiles / std::ceil(row_tiles / banded.band));
+  return banded;
 }
 
 // The tiles are large. One that leaves half the GPU idle gives way to the one before.
@@ -110,12 +115,13 @@ bool starves(const Tile& tile, const Problem& problem, const MatmulShape& shape)
 Tile choose(const Problem& problem, const MatmulShape& shape) {
   const Ladder ladder = ladder_for(problem);
   if (ladder.empty()) return kSm80.choose(problem, shape);
-  if (suits_gemv(problem, shape)) return gemv_for(shape.outputs, shape, problem.transpose);
-  if (problem.allows_fp8_x && problem.rows_per_expert() > 86) return in_bands(kFp8Tile, problem);
+  if (suits_gemv(problem)) return gemv_for(shape.outputs, shape, problem.transpose);
+  if (problem.allows_fp8_x && problem.rows_per_expert() > 86)
+    return in_even_bands(kFp8Tile, problem);
   auto entry = ladder.begin();
   while (problem.rows_per_expert() > entry->first) entry++;
   while (entry != ladder.begin() && starves(entry->second, problem, shape)) entry--;
-  return in_bands(entry->second, problem);
+  return in_even_bands(entry->second, problem);
 }
 
 Candidates candidates(const Problem& problem) {

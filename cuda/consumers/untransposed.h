@@ -72,14 +72,21 @@ struct UntransposedConsumer {
     for (int first_k = 0; first_k < tile.K; first_k += Stages::kBK) {
       ring.await_filled();
       hopper::publish_copies();
+      const auto rows_from = [&](int k) {
+        return Stages::Weights::row(tile, ring, first_k, k + quad, column);
+      };
+      auto upper = rows_from(0), lower = rows_from(8);
+      auto upper_words = upper.words(0), lower_words = lower.words(0);
       uint turned[2][2][4];
       MOE_UNROLL
       for (int k = 0; k < Stages::kBK; k += 16) {
         uint decoded[2][4];
-        MOE_UNROLL
-        for (int part = 0; part < 2; part++) {
-          Stages::Weights::row(tile, ring, first_k, k + 8 * part + quad, column)
-              .decode(0, part, decoded);
+        upper.decode(upper_words, 0, 0, decoded);
+        lower.decode(lower_words, 0, 1, decoded);
+        // The compiler moves no load across a wait.
+        if (k + 16 < Stages::kBK) {
+          upper = rows_from(k + 16), lower = rows_from(k + 24);
+          upper_words = upper.words(0), lower_words = lower.words(0);
         }
         auto& own = turned[k / 16 % 2];
         MOE_UNROLL
