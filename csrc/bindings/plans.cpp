@@ -40,8 +40,6 @@ void bind_plans(nb::module_& module) {
       .def_ro("bk", &Tile::bk)
       .def_ro("split_k", &Tile::split_k)
       .def_ro("band", &Tile::band)
-      .def("resized", [](const Tile& tile, int bm, int bn, int bk, int split_k,
-                         int band) { return Tile{tile.loop, bm, bn, bk, split_k, band}; })
       .def("__repr__", [](const Tile& tile) { return name_of(tile); });
   nb::class_<Plan>(module, "Plan")
       .def(

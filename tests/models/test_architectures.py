@@ -30,7 +30,12 @@ def test_logits_are_stocks(name, monkeypatch):
         alone = mx.concatenate([model(batch[row : row + 1, :1]) for row in range(3)])
         return alone, model(batch)
 
-    stock = logits()
+    try:
+        mx.eval(stock := logits())
+    except RuntimeError as error:
+        if mx.cuda.is_available() and "No implementation" in str(error):
+            pytest.skip(f"stock MLX cannot run this tiny model on CUDA: {error}")
+        raise
     mlx_moe.patch(model, strict=True, tune=False)
     for got, expected in zip(logits(), stock, strict=True):
         # Muse Spark rounds to bfloat16 whatever its weights' type.

@@ -92,8 +92,8 @@ MUTATIONS = {
     "offset of x in 32 bits": (
         Edit(
             "matmul/matrix.h",
-            "size_t(row) * size_t((K + 15) & ~15)",
-            "row * ((K + 15) & ~15)",
+            "size_t(row) * size_t(row_length(K))",
+            "row * row_length(K)",
         ),
         *("simdgroup", FAR, "out of bounds"),
     ),
