@@ -89,16 +89,14 @@ def _model_rows(
             calls: dict[str, LayerCall] = {"ours": layer.ours}
             if stock_per_token * tokens < options.stock_seconds:
                 calls["stock"] = stock
-                check((name, routing, tokens), work.first(layer.ours), work.first(stock))
+                ends = mx.array(sorted({0, tokens // 2, tokens - 1}))
+                few = stock(work.x[ends], work.routings[0][ends], work.weights[ends])
+                check((name, routing, tokens), work.first(layer.ours)[ends], few)
             chains = {key: work.chain(call) for key, call in calls.items()}
             longest = len(work.routings)
             seconds = seconds_per_call(chains, options.budget, longest)
             stock_per_token = seconds.get("stock", stock_per_token * tokens) / tokens
             seconds |= {key: peer.seconds(work.routings) for key, peer in peers.items()}
-            if options.humming:
-                from kernel_time import seconds_in_kernels
-
-                seconds["kernels"] = seconds_in_kernels(chains["ours"], longest)
             floor = limits.floor(work.weight_bytes, work.operations)
             measures_memory = tokens >= 4096 or tokens == counts[-1]
             memory = {
@@ -113,7 +111,6 @@ def _model_rows(
                     f"vs {key}": ratio(seconds.get(key), seconds["ours"])
                     for key in ("stock", *peers)
                 },
-                "our kernels": microseconds(seconds.get("kernels")),
                 "of limit": ratio(floor, seconds["ours"]),
                 "our MB": memory.get("ours"),
                 "stock's MB": memory.get("stock"),

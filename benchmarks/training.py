@@ -83,20 +83,27 @@ def repeated(work: Workload, call: Any, count: int) -> Any:
     return [call(work.x, work.next_ids(), work.weights) for _ in range(count)]
 
 
-def rows(options: argparse.Namespace) -> Iterator[Row]:
-    layer = Layer(MODELS["qwen3-30b"])
-    adapters, adapted = random_adapters(layer), partial(ours, layer)
-    patched, stock = (through_module(layer, is_patched=own) for own in (True, False))
-    few = Workload(layer, 2)
-    check(
-        "x's gradient",
-        *(few.first(partial(x_gradient, c))[1] for c in (layer.ours, mlx_lm_layer(layer))),
-    )
-    expected = few.first(partial(step, stock, adapters))
-    for call in (adapted, patched):
+def check_gradients() -> None:
+    """Against stock's on the CPU, since its LoRA step fails on CUDA.
+
+    That moves a layer's weights to the host, so this one is not the layer that is timed.
+    """
+    layer = Layer(replace(MODELS["qwen3-30b"], experts=16))
+    adapters, few = random_adapters(layer), Workload(layer, 2)
+    with mx.stream(mx.cpu):
+        for_x = few.first(partial(x_gradient, mlx_lm_layer(layer)))[1]
+        expected = few.first(partial(step, through_module(layer, is_patched=False), adapters))
+    check("x's gradient", few.first(partial(x_gradient, layer.ours))[1], for_x)
+    for call in (partial(ours, layer), through_module(layer, is_patched=True)):
         for got, right in zip(few.first(partial(step, call, adapters)), expected, strict=True):
             check("a LoRA step", got.reshape(1, -1), right.reshape(1, -1))
 
+
+def rows(options: argparse.Namespace) -> Iterator[Row]:
+    check_gradients()
+    layer = Layer(MODELS["qwen3-30b"])
+    adapters, adapted = random_adapters(layer), partial(ours, layer)
+    stock = through_module(layer, is_patched=False)
     for tokens in (1, 16, 256, 1024, 4096):
         work = Workload(layer, tokens)
         forward: dict[str, LayerCall] = {"plain": layer.ours, "LoRA": partial(adapted, adapters)}
@@ -109,7 +116,7 @@ def rows(options: argparse.Namespace) -> Iterator[Row]:
             chains |= {name: partial(repeated, work, call) for name, call in steps.items()}
         longest = len(work.routings) if tokens < 256 else 2
         seconds = seconds_per_call(chains, options.budget, longest)
-        compares_memory = tokens == 256 and options.stock_seconds > 0
+        compares_memory = tokens == 256 and options.stock_seconds > 0 and not mx.cuda.is_available()
         yield {
             "tokens": tokens,
             "plain": microseconds(seconds["plain"]),

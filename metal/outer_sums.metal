@@ -36,6 +36,7 @@ template <typename Wide, typename Out>
   // One word of padding spreads a column over the memory banks.
   constexpr int kStride = kOuterWide + 1;
   MOE_THREADGROUP_VARIABLE float shares[kSimds * kOuterThin * kStride];
+  MOE_THREADGROUP_VARIABLE int wide_rows[kGradientThreads];
 
   const OuterSumsParams p = params;
   const Quotient across = divided(flat_position(group), ceil_div(p.wide, kOuterWide));
@@ -50,18 +51,40 @@ template <typename Wide, typename Out>
   // Rows and columns past the edge repeat the last ones, and are not stored.
   float sums[kOuterThin][kWidth] = {};
   wide += min(first_j + int(lane) * kWidth, p.wide - kWidth);
-  for (int row = int(simd); row < own.rows; row += kSimds) {
-    const int slot = slots[row];
-    float values[kWidth];
-    load_floats<Wide, kWidth>(wide + long(slot / p.slots_per_wide_row) * p.wide, values);
+  // One expert may have most of the slots, and each takes two trips to memory. So all threads look
+  // up a slot each, and then a batch of rows is in flight at once.
+  constexpr int kBatch = 8;
+  const int thread_index = int(simd * kSimdSize + lane);
+  threadgroup float* factors = shares;
+  for (int first = 0; first < own.rows; first += kGradientThreads) {
+    const int count = min(kGradientThreads, own.rows - first);
+    const int slot = slots[first + min(thread_index, count - 1)];
+    wide_rows[thread_index] = slot / p.slots_per_wide_row;
     const float weight = routing_weight(weights, p.weight_type, slot);
-    const device float* factors = thin + long(slot) * p.thin_stride + p.first_thin;
+    const device float* given = thin + long(slot) * p.thin_stride + p.first_thin;
     MOE_UNROLL
     for (int i = 0; i < kOuterThin; i++) {
-      const float factor = weight * factors[min(first_i + i, p.thin - 1)];
-      MOE_UNROLL
-      for (int j = 0; j < kWidth; j++) sums[i][j] = fma(factor, values[j], sums[i][j]);
+      factors[thread_index * kOuterThin + i] = weight * given[min(first_i + i, p.thin - 1)];
     }
+    threadgroup_barrier(mem_flags::mem_threadgroup);
+
+    for (int row = int(simd); row < count; row += kBatch * kSimds) {
+      Elements<Wide, kWidth> values[kBatch];
+      MOE_UNROLL
+      for (int b = 0; b < kBatch; b++)
+        values[b].load(wide + long(wide_rows[row + b * kSimds]) * p.wide);
+      MOE_UNROLL
+      for (int b = 0; b < kBatch; b++) {
+        if (row + b * kSimds >= count) continue;
+        MOE_UNROLL
+        for (int i = 0; i < kOuterThin; i++) {
+          const float factor = factors[(row + b * kSimds) * kOuterThin + i];
+          MOE_UNROLL
+          for (int j = 0; j < kWidth; j++) sums[i][j] = fma(factor, values[b].at(j), sums[i][j]);
+        }
+      }
+    }
+    threadgroup_barrier(mem_flags::mem_threadgroup);
   }
   MOE_UNROLL
   for (int i = 0; i < kOuterThin; i++) {
@@ -73,8 +96,7 @@ template <typename Wide, typename Out>
   threadgroup_barrier(mem_flags::mem_threadgroup);
 
   out += down.whole * p.thin * p.wide;
-  for (int at = int(simd * kSimdSize + lane); at < kOuterThin * kOuterWide;
-       at += kGradientThreads) {
+  for (int at = thread_index; at < kOuterThin * kOuterWide; at += kGradientThreads) {
     const int i = p.is_transposed != 0 ? at % kOuterThin : at / kOuterWide;
     const int j = p.is_transposed != 0 ? at / kOuterThin : at % kOuterWide;
     if (first_i + i >= p.thin || first_j + j >= p.wide) continue;

@@ -86,13 +86,14 @@ Ladder ladder_for(const Problem& problem) {
   return problem.transpose ? Ladder(kTiles) : Ladder(kUntransposedTiles);
 }
 
-// The GEMV is slower for each weight, and reads an expert again for each of its rows. But tiles
-// take more launches.
+// The GEMV reads an expert again for each of its rows, and tiles take more launches.
 bool suits_gemv(const Problem& problem) {
   if (problem.is_grouped() && problem.segment == 1) return true;
+  const double repeats = problem.slots * double(problem.slots - problem.slots_per_token) /
+                         (2.0 * std::max(problem.experts, 1));
   const double weights = double(problem.first.weight_rows) * problem.first.K +
                          double(problem.down.weight_rows) * problem.down.K;
-  return problem.slots * weights < 1.8e8 && problem.rows_per_expert() <= 1;
+  return repeats * weights < 5e7 && problem.rows_per_expert() <= 1;
 }
 
 // Bands are even, since a short last one would leave some threadgroups with fewer tiles.

@@ -106,6 +106,13 @@ def test_with_adapters(engine, rng, tokens):
 
 
 @pytest.mark.long_if_simulated
+def test_one_expert_has_most_of_the_slots(engine, rng):
+    layer = problems.adapted(rng, problems.layer(rng, 3, 64, 64))
+    x, ids, weights = problems.routed(rng, 301, 1, 3, 64)
+    check(engine, rng, layer, x, evaluated(mx.where(mx.arange(301)[:, None] % 9, 1, ids)), weights)
+
+
+@pytest.mark.long_if_simulated
 def test_on_every_tile(engine, tile, rng, monkeypatch):
     def run(*arguments, run=layer_gradient._backward.run):
         with tile.backward():

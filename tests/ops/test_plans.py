@@ -29,7 +29,7 @@ PLANS = [
     ("sm80", QWEN, 64, "mma-16x64x64, sort"),
     ("sm80", QWEN, 4096, "mma-64x128x64-band4, count and sort"),
     ("sm90", QWEN, 4, "gemv-split4"),
-    ("sm90", QWEN, 5, "wgmma-16x128x256, sort"),
+    ("sm90", QWEN, 8, "wgmma-16x128x256, sort"),
     ("sm90", MIXTRAL, 2, "wgmma-16x128x256, sort"),
     ("sm90", QWEN, 128, "wgmma-32x256x256, sort"),
     ("sm90", QWEN, 512, "wgmma-96x256x128, count and sort"),

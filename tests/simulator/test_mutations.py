@@ -106,7 +106,7 @@ MUTATIONS = {
             ("loops/nax.h", "nax", K_TAIL, 2),
             ("loops/simdgroup.h", "simdgroup", K_TAIL, 2),
             ("loops/staged.h", "simdgroup", f"{UNTRANSPOSED} --every-tile", 2),
-            ("outer_sums.metal", "nax", ADAPTERS, 1),
+            ("outer_sums.metal", "nax", ADAPTERS, 3),
             ("gemm.metal", "nax", COLUMNS, 1),
             ("gemv.metal", "nax", COLUMNS, 1),
             ("sort.metal", "nax", SORT, 1),
