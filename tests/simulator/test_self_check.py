@@ -362,7 +362,7 @@ def test_right_training_steps_pass_their_check(mac, rng, name, tokens, ranks, fo
     [
         Edit("matmul/lora.h", "(is_gate ? 0 : GateRank)", "0"),
         Edit("portable/dual.h", "sigmoid * (1.0f - sigmoid)", "sigmoid"),
-        Edit("outer_sums.metal", "weight * factors", "factors"),
+        Edit("outer_sums.metal", "weight * given", "given"),
     ],
     ids=["up takes the gate's term", "a wrong slope", "no routing weight"],
 )
