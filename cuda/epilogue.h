@@ -7,7 +7,7 @@
 
 namespace moe {
 
-// The hidden activation is rounded to 16 bits here, far above these functions' error. With the
+// A hidden activation that is rounded to 16 bits hides these functions' error. With the
 // exact ones, the epilogue of a tall tile takes a quarter as many instructions as its loop.
 struct QuickMath {
   MOE_FUNC static float exp(float value) { return __expf(value); }
@@ -52,6 +52,7 @@ MOE_FUNC void add_adapter(const Tile<P>& tile, bool is_gate, bool takes_first, b
 template <typename S, int Count, typename P>
 MOE_FUNC void store(const Job<P>& job, TilePlace place, int column, float (&sums)[Count / 2]) {
   using Out = typename P::Out;
+  using Math = cuda::std::conditional_t<is_same_v<typename S::X, float>, ShaderMath, QuickMath>;
   const Tile<P> tile = job.tile(place);
   const int lane = hopper::thread_index() % kSimdSize;
 
@@ -94,8 +95,8 @@ MOE_FUNC void store(const Job<P>& job, TilePlace place, int column, float (&sums
     lower *= factor;
     struct alignas(2 * sizeof(Out)) Two {
       Out left, right;
-    } const pair{P::template output<QuickMath>(upper, P::kGated ? lower : upper, tile.activation),
-                 P::template output<QuickMath>(lower, lower, tile.activation)};
+    } const pair{P::template output<Math>(upper, P::kGated ? lower : upper, tile.activation),
+                 P::template output<Math>(lower, lower, tile.activation)};
     Out* to = hopper::strided(out, row, P::out_width(tile.N));
     const bool stores = row >= 0 && column <= last;
     if constexpr (!P::kGated && S::kEvenColumns) {
