@@ -8,7 +8,7 @@ from typing import Any
 
 import mlx.core as mx
 from mlx_lm.models import switch_layers
-from report import Row, check, check_last_token, microseconds, ratio
+from report import Row, check, microseconds, ratio
 
 from mlx_moe._bench.layers import MODELS, Layer, LayerCall, Model, Workload
 from mlx_moe._bench.machine import Limits
@@ -84,14 +84,13 @@ def _model_rows(
         stock_per_token = 0.0
         for tokens in counts:
             work = Workload(layer, tokens, skewed=routing == "skewed")
-            check_last_token(work, layer.ours)
+            ends = mx.array(sorted({0, tokens // 2, tokens - 1}))
+            few = stock(work.x[ends], work.routings[0][ends], work.weights[ends])
+            check((name, routing, tokens), work.first(layer.ours)[ends], few)
 
             calls: dict[str, LayerCall] = {"ours": layer.ours}
             if stock_per_token * tokens < options.stock_seconds:
                 calls["stock"] = stock
-                ends = mx.array(sorted({0, tokens // 2, tokens - 1}))
-                few = stock(work.x[ends], work.routings[0][ends], work.weights[ends])
-                check((name, routing, tokens), work.first(layer.ours)[ends], few)
             chains = {key: work.chain(call) for key, call in calls.items()}
             longest = len(work.routings)
             seconds = seconds_per_call(chains, options.budget, longest)
