@@ -35,7 +35,7 @@ struct Halves {
   using SecondCodes = CodeStream<S, Up, BK>;
   using FirstScales = ScaleStream<S, Gate, kSpan>;
   using SecondScales = ScaleStream<S, Up, kSpan>;
-  // Beside FP8 rows, all scales are the epilogue's.
+  // Beside FP8 rows nothing is decoded, and a consumer fetches its few scales itself.
   static constexpr bool kHasScales = sizeof(typename S::X) > 1;
   static constexpr int kCodeBytes = FirstCodes::kBytes + SecondCodes::kBytes;
   static constexpr int kScaleBytes = kHasScales ? FirstScales::kBytes + SecondScales::kBytes : 0;

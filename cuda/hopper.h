@@ -41,6 +41,13 @@ MOE_FUNC T* strided(T* base, uint count, uint stride) {
   return static_cast<T*>(__cvta_global_to_generic(result));
 }
 
+// The compiler would move a plain load to just before its use.
+MOE_FUNC float load_here(const float* from) {
+  float value;
+  asm volatile("ld.global.nc.f32 %0, [%1];" : "=f"(value) : "l"(from));
+  return value;
+}
+
 MOE_FUNC void await_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
 
 // Shows finished copies to the matrix units, which read through another proxy.

@@ -14,7 +14,7 @@ MOE_FUNC void produce_tile(Stages& ring, const Job<P>& job, TilePlace place,
   for (int first_k = 0; first_k < tile.K; first_k += Stages::kBK) {
     ring.await_released(Stages::kStages);
     weights.copy(tile, ring, first_k);
-    rows.copy(job.x, P::row_length(tile.K), first_k, hopper::shared_address(ring.x()));
+    rows.copy(job, first_k, hopper::shared_address(ring.x()));
     ring.hand_over(place, producer);
   }
 }

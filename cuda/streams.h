@@ -136,12 +136,16 @@ struct RowStream {
   int rows;
   int sources[kTurns];
 
+  MOE_FUNC static int looked_up_row(int i, uint producer) {
+    return (8 * i + producer % 8) * kSpacing + producer / 8;
+  }
+
   // Does not wait for what it loads. Rows past the tile repeat its last one.
   MOE_FUNC static Lookup look_up(const Schedule& schedule, TilePlace place, uint producer) {
     Lookup found;
     MOE_UNROLL
     for (int i = 0; i < kLookups; i++) {
-      const int row = (8 * i + producer % 8) * kSpacing + producer / 8;
+      const int row = looked_up_row(i, producer);
       found.slots[i] =
           place.rows != 0 ? schedule.slot(place.first_row + min(row, place.rows - 1)) : 0;
     }
@@ -170,9 +174,11 @@ struct RowStream {
   }
 
   // Whatever is in the rows past the tile only reaches sums that are never stored.
-  MOE_FUNC void copy(const typename S::X* x, int length, int first_k, uint stage) const {
+  template <typename P>
+  MOE_FUNC void copy(const Job<P>& job, int first_k, uint stage) const {
+    const int length = P::row_length(job.p.K);
     const uint first = first_k + producer % 8 * (kDepth / 8);
-    x = hopper::kept(x + first);
+    const auto* x = hopper::kept(job.x + first);
     MOE_UNROLL
     for (int turn = 0; turn < kTurns; turn++) {
       if (turn != 0 && turn % kTurnsPerCheck == 0 && turn * kSpacing >= rows) break;

@@ -113,10 +113,10 @@ def test_hoppers_other_consumers(check, rng):
     for tile, format in zip(tiles, (NVFP4, Format("affine", 3, 32), AFFINE4), strict=True):
         arrays, options = problems.quantized(problems.weights(rng, (1, 200, 64), format))
         check("sm_90a", partial(mlx_moe.gather_qmm, x, *arrays, transpose=False, **options), tile)
-    fp8 = problems.fp8(rng, (4, 200), (1, 200))
-    blocks = {"a_block": (1, 200), "b_block": (1, 200)}
-    tile = _ext.candidate_tiles(_ext.EngineKind.cuda, mx.uint8, True, "sm90")[-1]
-    check("sm_90a", partial(mlx_moe.scaled_mm, *fp8, *fp8, **blocks), tile)
+    tiles = _ext.candidate_tiles(_ext.EngineKind.cuda, mx.uint8, True, "sm90")[-2:]
+    for tile, block in zip(tiles, ((1, 200), (1, 128)), strict=True):
+        fp8 = problems.fp8(rng, (4, 200), block)
+        check("sm_90a", partial(mlx_moe.scaled_mm, *fp8, *fp8, a_block=block, b_block=block), tile)
 
 
 def test_the_other_kernels(check, rng):

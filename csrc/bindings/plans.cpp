@@ -58,7 +58,7 @@ void bind_plans(nb::module_& module) {
       [](EngineKind engine, mx::Dtype type, bool transpose,
          std::optional<std::string_view> architecture, bool defaults_only) {
         Problem problem = problem_for(type, false, transpose);
-        problem.allows_fp8_x = type == mx::uint8;
+        if (type == mx::uint8) problem.fp8_rows = Fp8Rows::scaled_last;
         auto [tiles, defaults] = architecture_of(engine, architecture).candidates(problem);
         if (defaults_only) tiles.resize(defaults);
         return tiles;

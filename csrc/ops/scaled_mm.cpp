@@ -94,10 +94,17 @@ Arrays scaled_mm(Builder& builder, const mx::array& a, const MaybeArray& a_scale
                    .layout = {matrix.experts, 1}};
   Problem problem = problem_for(x_type, false, true);
   problem.first = {.weight_rows = matrix.rows, .K = K};
-  problem.allows_fp8_x = is_exact && type == mx::bfloat16;
+  const bool has_usual_blocks = a_block.rows == 1 && a_block.columns == kFp8Block &&
+                                b_block.second % kFp8Block == 0 && !scales_columns_last;
+  problem.fp8_rows = type != mx::bfloat16 ? Fp8Rows::none
+                     : is_exact           ? Fp8Rows::scaled_last
+                     : has_usual_blocks   ? Fp8Rows::in_blocks
+                                          : Fp8Rows::none;
   plan_matmuls(builder, slots, problem);
   const Tile& tile = builder.plan.tile;
-  if (a_scales && !(tile.loop && tile.loop->takes_fp8_x)) {
+  const Fp8Rows taken = tile.loop ? tile.loop->fp8_rows : Fp8Rows::none;
+  if (taken == Fp8Rows::in_blocks) row_scales = a_scales;
+  if (a_scales && taken == Fp8Rows::none) {
     slots.x =
         by_token(decode(builder, a, scales_rows_last ? std::nullopt : a_scales, a_block, x_type));
   }

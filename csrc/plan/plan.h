@@ -23,6 +23,11 @@ struct Specialisation {
   int N;
 };
 
+// Where the scales are, if the rows of x are FP8 codes like the weights: in the epilogue, or one on
+// each side for every kFp8Block of K.
+enum class Fp8Rows { none, scaled_last, in_blocks };
+constexpr int kFp8Block = 128;
+
 // A loop over K, in the GEMM kernel.
 struct Loop {
   const char* name;
@@ -33,7 +38,7 @@ struct Loop {
   bool loads_scales_as_vectors = false;
   // Only for a loop that does not suit an adapter's A: the tile that stands in for it.
   Tile (*for_adapters)(const Tile&) = nullptr;
-  bool takes_fp8_x = false;
+  Fp8Rows fp8_rows = Fp8Rows::none;
 };
 
 // One matmul's whole configuration. With no loop it is a GEMV, which needs no sort.
@@ -82,8 +87,8 @@ struct Problem {
   bool is_unquantized = false;  // All of the weights.
   bool transpose = true;
   bool allows_tf32 = false;
-  // Both sides are FP8 with no scales along K, and the result hides the errors of a narrower sum.
-  bool allows_fp8_x = false;
+  // Set only if the result hides the errors of a narrower sum.
+  Fp8Rows fp8_rows = Fp8Rows::none;
   bool is_backward = false;  // Then `down` stands for the matmuls that have no transpose.
 
   // If so, a sort would find nothing to bring together.

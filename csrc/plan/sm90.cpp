@@ -11,7 +11,7 @@ namespace {
 
 constexpr int kMultiprocessors = 132;
 
-extern const Loop kWgmmaLoop, kFloat32Loop, kFp8Loop, kUntransposedLoop;
+extern const Loop kUntransposedLoop;
 
 int consumers(const Tile& tile) {
   return tile.loop == &kUntransposedLoop ? tile.bn : 2 * tile.bn * tile.split_k;
@@ -45,8 +45,8 @@ Shader shader(const char* file, const char* consumer, const Tile& tile, const Sp
 Tile for_adapters(const Tile& tile) { return {tile.loop, tile.bm, 64, std::min(tile.bk, 128)}; }
 
 constexpr Loop hopper_loop(const char* name, decltype(Loop::shader) shader,
-                           bool takes_fp8_x = false) {
-  return {name, shader, threads, most_groups, true, for_adapters, takes_fp8_x};
+                           Fp8Rows fp8_rows = Fp8Rows::none) {
+  return {name, shader, threads, most_groups, true, for_adapters, fp8_rows};
 }
 
 const Loop kWgmmaLoop = hopper_loop("wgmma", [](auto& tile, auto& s) {
@@ -58,7 +58,13 @@ const Loop kFloat32Loop = hopper_loop("wgmma_float32", [](auto& tile, auto& s) {
 const Loop kFp8Loop = hopper_loop(
     "wgmma_fp8",
     [](auto& tile, auto& s) { return shader("cuda/consumers/fp8.h", "moe::Fp8Consumer", tile, s); },
-    true);
+    Fp8Rows::scaled_last);
+const Loop kFp8BlocksLoop = hopper_loop(
+    "wgmma_fp8_blocks",
+    [](auto& tile, auto& s) {
+      return shader("cuda/consumers/fp8.h", "moe::Fp8BlocksConsumer", tile, s);
+    },
+    Fp8Rows::in_blocks);
 const Loop kUntransposedLoop = hopper_loop("wgmma_untransposed", [](auto& tile, auto& s) {
   return shader("cuda/consumers/untransposed.h", "moe::UntransposedConsumer", tile, s);
 });
@@ -77,7 +83,8 @@ constexpr std::pair<double, Tile> kUntransposedTiles[] = {
     {4.5, {&kUntransposedLoop, 16, 256, 128}},
     {86, {&kUntransposedLoop, 96, 256, 64}},
     {kAny, {&kUntransposedLoop, 128, 256, 64}}};
-constexpr Tile kFp8Tile{&kFp8Loop, 192, 192, 128};
+constexpr Tile kFp8Tile{&kFp8Loop, 160, 192, 128};
+constexpr Tile kFp8BlocksTile{&kFp8BlocksLoop, 160, 192, kFp8Block};
 
 // Empty for what Hopper's own loop does not take.
 Ladder ladder_for(const Problem& problem) {
@@ -117,8 +124,10 @@ Tile choose(const Problem& problem, const MatmulShape& shape) {
   const Ladder ladder = ladder_for(problem);
   if (ladder.empty()) return kSm80.choose(problem, shape);
   if (suits_gemv(problem)) return gemv_for(shape.outputs, shape, problem.transpose);
-  if (problem.allows_fp8_x && problem.rows_per_expert() > 86)
-    return in_even_bands(kFp8Tile, problem);
+  if (problem.fp8_rows != Fp8Rows::none && problem.rows_per_expert() > 86) {
+    return in_even_bands(problem.fp8_rows == Fp8Rows::in_blocks ? kFp8BlocksTile : kFp8Tile,
+                         problem);
+  }
   auto entry = ladder.begin();
   while (problem.rows_per_expert() > entry->first) entry++;
   while (entry != ladder.begin() && starves(entry->second, problem, shape)) entry--;
@@ -130,7 +139,7 @@ Candidates candidates(const Problem& problem) {
   if (ladder.empty()) return kSm80.candidates(problem);
   std::vector<Tile> tiles{kGemv};
   for (const auto& [_, tile] : ladder) tiles.push_back(tile);
-  if (problem.allows_fp8_x) tiles.push_back(kFp8Tile);
+  if (problem.fp8_rows != Fp8Rows::none) tiles.insert(tiles.end(), {kFp8Tile, kFp8BlocksTile});
   return {tiles, tiles.size()};
 }
 

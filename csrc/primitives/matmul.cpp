@@ -110,7 +110,11 @@ struct Matmul {
   int lora_experts;
   MatmulParams fixed;  // All but what depends on the batch, or on strides.
 
-  const mx::array* row_scales(const Operands& in) const { return in.back(); }
+  bool has_blocks_of_x() const { return tile.loop && tile.loop->fp8_rows == Fp8Rows::in_blocks; }
+
+  const mx::array* row_scales(const Operands& in) const {
+    return has_blocks_of_x() ? nullptr : in.back();
+  }
 
   int projections() const { return gate ? 2 : 1; }
 
@@ -143,7 +147,9 @@ struct Matmul {
     return layout.fits(in[kX], in[kIds], in[kSourceIds]) &&
            (width == fixed.K || width == (fixed.K + 15) / 16 * 16) && holds(kUp, up) &&
            (!gate || holds(kGate, *gate)) &&
-           (!row_scales(in) || row_scales(in)->shape() == slot_shape(in));
+           (!row_scales(in) || row_scales(in)->shape() == slot_shape(in)) &&
+           (!has_blocks_of_x() ||
+            in.back()->shape() == mx::Shape{in[kX]->shape(0), int(ceil_div(width, kFp8Block))});
   }
 
   uint32_t strided(const Operands& in) const {

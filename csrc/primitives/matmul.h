@@ -35,7 +35,7 @@ struct MatmulOptions {
 };
 
 // One row for each slot, in one launch. A GEMV takes `row_scales` for each of a token's slots, and
-// sums its rows. Tiles take them only with one slot per token.
+// sums its rows. Tiles take them only with one slot per token, or for each block of FP8 rows.
 mx::array multiply(Builder& builder, const SlotArrays& slots, const MaybeTable& table,
                    const Matrix& up, const Matrix* gate, const MaybeArray& row_scales,
                    const MatmulOptions& options);

@@ -26,7 +26,9 @@ struct SplitRowStream : RowStream<S, BK> {
   static constexpr int kBytes = 3 * Plane::kBytes;
   static constexpr bool kIsCopied = false;
 
-  MOE_FUNC void copy(const float* x, int length, int first_k, uint stage) const {
+  template <typename P>
+  MOE_FUNC void copy(const Job<P>& job, int first_k, uint stage) const {
+    const int length = P::row_length(job.p.K);
     const int first = first_k + 8 * (this->producer % 8);
     const auto for_each = [&](auto visit) {
       MOE_UNROLL
@@ -40,7 +42,7 @@ struct SplitRowStream : RowStream<S, BK> {
     Elements<float, 8> values[Plane::kTurns][BK / 64] = {};
     for_each([&](int turn, int block) {
       if (S::kRagged && first + 64 * block >= length) return;
-      values[turn][block].load(hopper::strided(x + first, this->sources[turn], length) +
+      values[turn][block].load(hopper::strided(job.x + first, this->sources[turn], length) +
                                64 * block);
     });
     for_each([&](int turn, int block) {

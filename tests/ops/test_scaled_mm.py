@@ -68,6 +68,18 @@ def test_many_rows_with_row_and_column_scales(engine, rng):
         check(engine, *operands(rng, rows, columns, k, (1, k), (1, k), experts))
 
 
+@pytest.mark.long_if_simulated
+def test_many_rows_with_block_scales(engine, rng):
+    """Hopper multiplies the codes themselves, and scales the sum of each block."""
+    for rows, columns, k, b_block, experts in (
+        (401, 133, 1000, (128, 128), None),
+        (600, 256, 256, (1, 128), 3),
+        (97, 70, 4500, (3, 384), None),
+        (97, 8, 4500, (1, 2048), None),
+    ):
+        check(engine, *operands(rng, rows, columns, k, (1, 128), b_block, experts))
+
+
 @pytest.mark.parametrize(
     ("a_block", "b_block"),
     [
