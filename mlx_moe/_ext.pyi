@@ -334,14 +334,14 @@ def with_gradient(
 ) -> list[mlx.core.array]: ...
 def with_fixed_shapes(
     op: str,
-    result: mlx.core.array,
+    results: Sequence[mlx.core.array],
     given: Sequence[mlx.core.array],
     stream: mlx.core.Stream
     | mlx.core.ThreadLocalStream
     | mlx.core.Device
     | mlx.core.DeviceType
     | None,
-) -> mlx.core.array: ...
+) -> list[mlx.core.array]: ...
 def aligned(
     array: mlx.core.array,
     stream: mlx.core.Stream

@@ -1,6 +1,7 @@
 """Gives an op one gradient, whatever launches it is made of."""
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import NamedTuple
 
 import mlx.core as mx
@@ -36,11 +37,19 @@ def with_gradient(
     stream: Stream,
 ) -> list[mx.array]:
     """The same outputs. `backward` will run on the engine and the stream of this call."""
+    return gradient_giver(op, inputs, stream)(outputs, backward)
+
+
+def gradient_giver(
+    op: str, inputs: Mapping[str, mx.array | None], stream: Stream
+) -> Callable[[list[mx.array], Backward], list[mx.array]]:
+    """`with_gradient`, for several nodes that have the same inputs."""
     paths, stream = _engines.resolve(stream)
     present = {name: array for name, array in inputs.items() if array is not None}
     names = list(present)
 
     def vjp(
+        backward: Backward,
         primals: list[mx.array],
         cotangents: list[mx.array],
         results: list[mx.array],
@@ -64,7 +73,9 @@ def with_gradient(
         else mx.stop_gradient(array, stream=stream)
         for name, array in present.items()
     ]
-    return _ext.with_gradient(arrays, outputs, vjp, stream)
+    return lambda outputs, backward: _ext.with_gradient(
+        arrays, outputs, partial(vjp, backward), stream
+    )
 
 
 def refusal(_stream: Stream, _pullback: Pullback) -> Named:

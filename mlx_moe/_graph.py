@@ -41,7 +41,7 @@ def composed(
     inputs = list(_arrays_in(arguments))
     if stream is not None:
         _ext.move_to_stream(inputs, outputs, stream)
-    return [_ext.with_fixed_shapes(op, y, inputs, stream) for y in outputs]
+    return _ext.with_fixed_shapes(op, outputs, inputs, stream)
 
 
 def _arrays_in(value: Any) -> Iterator[mx.array]:

@@ -54,11 +54,11 @@ void bind_graph(nb::module_& module) {
       "inputs"_a, "outputs"_a, "backward"_a, "stream"_a.none());
   module.def(
       "with_fixed_shapes",
-      [](const std::string& op, const mx::array& result, const std::vector<const mx::array*>& given,
+      [](const std::string& op, const Arrays& results, const std::vector<const mx::array*>& given,
          mx::StreamOrDevice stream) {
-        return with_fixed_shapes(op.c_str(), result, given, mx::to_stream(stream));
+        return each_with_fixed_shapes(op.c_str(), results, given, mx::to_stream(stream));
       },
-      "op"_a, "result"_a, "given"_a, "stream"_a.none());
+      "op"_a, "results"_a, "given"_a, "stream"_a.none());
   module.def(
       "aligned",
       [](const mx::array& array, mx::StreamOrDevice stream) {

@@ -47,17 +47,27 @@ class FixedShapes : public mx::UnaryPrimitive {
 
 mx::array with_fixed_shapes(const char* op, mx::array result,
                             const std::vector<const mx::array*>& given, mx::Stream stream) {
-  const auto is_traced = [](const mx::array* array) { return array && array->is_tracer(); };
-  if (std::none_of(given.begin(), given.end(), is_traced)) return result;
-  std::vector<mx::array> inputs{result};
-  std::vector<mx::Shape> shapes{result.shape()};
+  return each_with_fixed_shapes(op, {std::move(result)}, given, stream)[0];
+}
+
+std::vector<mx::array> each_with_fixed_shapes(const char* op, std::vector<mx::array> results,
+                                              const std::vector<const mx::array*>& given,
+                                              mx::Stream stream) {
+  std::vector<mx::array> traced;
   for (const mx::array* array : given) {
-    if (!is_traced(array)) continue;
-    inputs.push_back(mx::stop_gradient(*array, stream));
-    shapes.push_back(array->shape());
+    if (array && array->is_tracer()) traced.push_back(mx::stop_gradient(*array, stream));
   }
-  return mx::array(result.shape(), result.dtype(),
-                   std::make_shared<FixedShapes>(stream, op, std::move(shapes)), std::move(inputs));
+  if (traced.empty()) return results;
+  for (mx::array& result : results) {
+    std::vector<mx::array> inputs{result};
+    inputs.insert(inputs.end(), traced.begin(), traced.end());
+    std::vector<mx::Shape> shapes;
+    for (const mx::array& input : inputs) shapes.push_back(input.shape());
+    result =
+        mx::array(result.shape(), result.dtype(),
+                  std::make_shared<FixedShapes>(stream, op, std::move(shapes)), std::move(inputs));
+  }
+  return results;
 }
 
 }  // namespace moe

@@ -10,4 +10,9 @@ namespace moe {
 mx::array with_fixed_shapes(const char* op, mx::array result,
                             const std::vector<const mx::array*>& given, mx::Stream stream);
 
+// The same for several results. Each can still be evaluated without the others.
+std::vector<mx::array> each_with_fixed_shapes(const char* op, std::vector<mx::array> results,
+                                              const std::vector<const mx::array*>& given,
+                                              mx::Stream stream);
+
 }  // namespace moe

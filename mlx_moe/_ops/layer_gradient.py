@@ -9,7 +9,7 @@ import mlx.core as mx
 from mlx_moe import _ext, _graph
 from mlx_moe._dispatch import Arguments, Op
 from mlx_moe._engines import Stream
-from mlx_moe._gradient import Named, Pullback, composing, with_gradient
+from mlx_moe._gradient import Named, Pullback, composing, gradient_giver, with_gradient
 from mlx_moe._ops.gather_qmm import matmul, matmul_gradients
 from mlx_moe._stock import matmuls as stock
 from mlx_moe._stock.by_expert import Slots
@@ -35,8 +35,7 @@ class _Layer:
     def weights(self, inputs: Named) -> dict[str, ExpertWeights]:
         return {prefix: with_arrays(own, inputs, prefix) for prefix, own in self.formats.items()}
 
-    def arguments(self, inputs: Named, dtype: mx.Dtype) -> Arguments:
-        own = self.weights(inputs)
+    def arguments(self, inputs: Named, own: dict[str, ExpertWeights], dtype: mx.Dtype) -> Arguments:
         return (
             # The hidden activation has x's type, and so has its gradient.
             stock.widened(inputs["x"]),
@@ -66,14 +65,15 @@ class _Layer:
             return matmul(slots.rows, projection, slots.experts, True, _graph.stream())
 
         def layer(inputs: Named) -> mx.array:
-            arguments = self.arguments(inputs, pullback.cotangents[0].dtype)
+            arguments = self.arguments(inputs, self.weights(inputs), pullback.cotangents[0].dtype)
             return stock.expert_mlp(*arguments, matmul=project)[0]
 
         return _vjp(layer, pullback)
 
     def _from_kernels(self, pullback: Pullback) -> Named | None:
         inputs, (given,) = pullback.inputs, pullback.cotangents
-        arguments = self.arguments(inputs, given.dtype)
+        projections = self.weights(inputs)
+        arguments = self.arguments(inputs, projections, given.dtype)
         x, cotangent = arguments[0], given.astype(arguments[0].dtype)
         outputs = _backward.run(
             _graph.stream(), (*arguments, cotangent, inputs.get("table"), self.tile_rows)
@@ -84,7 +84,7 @@ class _Layer:
         adapters = [f"{p}lora.{half}" for p, w in self.formats.items() if w.lora for half in "ab"]
         found = dict(zip(["x", "weights", "hidden", *firsts, *adapters], outputs, strict=True))
 
-        weights, down = inputs.get("weights"), self.weights(inputs)["down."]
+        weights, down = inputs.get("weights"), projections["down."]
         experts = checked(inputs["ids"], len(down.weight), inputs.get("expert_map"))
         if weights is not None:
             if down.bias is not None:
@@ -94,12 +94,12 @@ class _Layer:
             given = given[..., None, :] * weights[..., None].astype(mx.float32)
         found["down."] = given.astype(x.dtype)
 
-        for prefix, own in self.weights(inputs).items():
-            own = replace(own, lora=None)
-            arrays = named_arrays(own)
-            if wanted := [name for name in arrays if prefix + name in pullback.wanted]:
+        for prefix, own in projections.items():
+            names = (name for name in named_arrays(own) if not name.startswith("lora."))
+            if wanted := [name for name in names if prefix + name in pullback.wanted]:
+                own = replace(own, lora=None)
                 rows = found["hidden"] if prefix == "down." else x[..., None, :]
-                arrays |= {"x": rows[..., None, :], "rhs_indices": experts}
+                arrays = named_arrays(own) | {"x": rows[..., None, :], "rhs_indices": experts}
                 part = Pullback(arrays, [], [found[prefix][..., None, :]], wanted)
                 made = matmul_gradients(part, resolved(own, rows.shape[-1]), True)
                 found |= {prefix + name: made[name] for name in wanted}
@@ -121,8 +121,8 @@ def _with_gradient_of(
     composed: Callable[[Pullback], Named], gradients: Named, first: Pullback
 ) -> Named:
     """Lets `gradients` be differentiated again, as the same ones of `composed` would be."""
-
     op, inputs = "expert_mlp's gradient", first.inputs | {"cotangent": first.cotangents[0]}
+    give = gradient_giver(op, inputs, _graph.stream())
 
     def gradient_of(name: str, given: Named) -> mx.array:
         return composed(Pullback(given, [], [given["cotangent"]], [name]))[name]
@@ -131,7 +131,7 @@ def _with_gradient_of(
     def wrapped(name: str) -> mx.array:
         gradient = gradients[name].reshape(inputs[name].shape).astype(inputs[name].dtype)
         backward = composing(op, partial(_vjp, partial(gradient_of, name)))
-        return with_gradient(op, [gradient], backward, inputs, _graph.stream())[0]
+        return give([gradient], backward)[0]
 
     return {name: wrapped(name) for name in first.wanted}
 
