@@ -26,6 +26,12 @@ class KLoop:
     weights: int
     loop: Loop
 
+    def __post_init__(self) -> None:
+        # A compiler that rewrote some of the stand-ins would make the loop look cheaper.
+        found, needed = self.loop.matrix_instructions, self.weights * self.rows // 16
+        if found not in (0, needed):
+            raise RuntimeError(f"{self.name} shows {found} matrix instructions, but has {needed}")
+
     @property
     def arithmetic(self) -> float:
         """Cycles per weight of the costlier pipeline, for decoding and multiplying alone."""
