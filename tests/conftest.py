@@ -12,6 +12,8 @@ import numpy as np
 import pytest
 from support import targets
 
+LONG_MARKS = {"stock": "long_if_stock", **dict.fromkeys(targets.SIMULATED, "long_if_simulated")}
+
 
 def pytest_addoption(parser):
     parser.addoption("--engines", help=f"comma-separated, out of {', '.join(targets.names())}")
@@ -31,9 +33,8 @@ def pytest_generate_tests(metafunc):
         raise pytest.UsageError(f"this machine has no engine {', '.join(unknown)}")
 
     def case(name, *others):
-        is_long = name in targets.SIMULATED and metafunc.definition.get_closest_marker(
-            "long_if_simulated"
-        )
+        mark = LONG_MARKS.get(name)
+        is_long = mark and metafunc.definition.get_closest_marker(mark)
         return pytest.param(name, *others, marks=[pytest.mark.long] if is_long else [])
 
     if "tile" not in metafunc.fixturenames:

@@ -127,6 +127,7 @@ def test_dequantizing_after_patch():
     tiny.assert_same_logits(model(batch), stock)
 
 
+@pytest.mark.long
 def test_compile():
     model, batch = tiny.build(), tiny.tokens(2, 13)
     stock = model(batch)

@@ -242,6 +242,7 @@ def test_a_copy_is_patched_and_independent(clone):
     assert mlx_moe.status(twin) == report and mx.array_equal(twin(batch), patched)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("simulated", ["nax", "simdgroup"])
 @pytest.mark.parametrize("name", ["qwen3_moe", "deepseek_v3"])
 def test_launches_of_a_fused_block(simulated, name):

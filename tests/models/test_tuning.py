@@ -223,6 +223,7 @@ def test_every_apple_candidate_is_timed_and_right(monkeypatch, quiet):
             assert tiny.row_errors(layer.module(x, ids), expected).max().item() < 0.03, name
 
 
+@pytest.mark.long
 def test_a_winning_tile_runs_forward_but_not_backward(monkeypatch):
     with simulated_mac("simdgroup", monkeypatch) as run:
         layer = mlx_moe.nn.SwitchGLU(64, 64, 16)

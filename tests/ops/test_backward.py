@@ -97,6 +97,7 @@ def only_the_kernels(request, monkeypatch):
         monkeypatch.setattr(layer_gradient._Layer, "_from_matmuls", None)
 
 
+@pytest.mark.long_if_simulated
 @pytest.mark.parametrize("tokens", [pytest.param(2, marks=pytest.mark.long), 45])
 def test_with_adapters(engine, rng, tokens):
     layer = problems.adapted(rng, problems.layer(rng, 5, 192, 64, bias=True))
@@ -154,6 +155,7 @@ def test_every_activation(engine, rng, kind):
     check(engine, rng, layer, x, ids, None, Activation(kind, **options))
 
 
+@pytest.mark.long_if_simulated
 def test_it_shares_the_forward_sort_and_repeats_its_bits(engine, rng):
     layer = problems.adapted(rng, problems.layer(rng, 5, 192, 64, bias=True))
     x, ids, weights = problems.routed(rng, 45, 3, 5, 192)

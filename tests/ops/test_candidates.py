@@ -32,6 +32,7 @@ def test_every_candidate_without_a_transpose(engine, tile, rng):
         check_matmul(engine, problems.normal(rng, ids.size, 1, 75), made, None, ids, False)
 
 
+@pytest.mark.long_if_simulated
 def test_down_can_have_a_tile_of_its_own(engine, rng):
     if not engine.has_tiles:
         pytest.skip("this engine has no tiles")

@@ -207,6 +207,7 @@ def test_empty(engine, shape):
         check(engine, "per_channel_cast", x, pos_to_token=evaluated([0, -1, 9]))
 
 
+@pytest.mark.long_if_stock
 def test_under_compile(engine, rng):
     def round_trip(x):
         return mlx_moe.cast_back(*mlx_moe.per_token_cast(x), block=(1, 128))

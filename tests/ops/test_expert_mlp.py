@@ -78,6 +78,7 @@ def test_gelu_is_the_tanh_form_and_gelu_erf_the_exact_one():
     np.testing.assert_allclose(values, [-0.15880801, -0.15865525, 0], rtol=1e-7)
 
 
+@pytest.mark.long_if_simulated
 def test_no_gate_and_a_ragged_output(engine, tile, rng):
     (x, ids, weights), layer = small(rng, 30, formats=(None, AFFINE4, AFFINE4), bias=True)
     layer["down"] = problems.weights(rng, (5, 67, 64), bias=True)
@@ -112,6 +113,7 @@ def test_expert_map(engine, rng, tokens, dtype):
     check_layer(engine, x, ids, weights, **layer, expert_map=expert_map)
 
 
+@pytest.mark.long_if_simulated
 @pytest.mark.parametrize("tokens", [1, 40])
 def test_types_need_not_match(engine, rng, tokens):
     (x, ids, weights), layer = small(rng, tokens, dtype=mx.float16, bias=True)
@@ -151,6 +153,7 @@ def test_any_strides(engine, rng):
     np.testing.assert_array_equal(check_layer(engine, *views, **layer), expected)
 
 
+@pytest.mark.long_if_simulated
 def test_one_pass_agrees_with_chunks(engine, rng):
     layer = problems.layer(rng, 16, 64, 64, (Format("affine", 2, 64),) * 3)
     inputs = problems.routed(rng, 4001, 10, 16, 64)

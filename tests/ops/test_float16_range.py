@@ -29,6 +29,7 @@ def routed(tokens, weight):
     return mx.ones((tokens, 64), HALF), ids, mx.full((tokens, 2), weight, HALF)
 
 
+@pytest.mark.long_if_simulated
 @pytest.mark.parametrize("tokens", [1, 2, 70])
 def test_rows_of_down_overflow_before_they_are_weighted(engine, tokens):
     layer, (x, ids, weights) = layer_of(0.5, 0.5, 1.5), routed(tokens, 0.125)

@@ -93,6 +93,7 @@ def test_a_dense_layers_bias(engine, rng):
     assert_within(wide(got), wide(cotangent).sum((0, 1)), 2.0**-18)
 
 
+@pytest.mark.long_if_simulated
 @pytest.mark.parametrize("transpose", [True, False])
 def test_global_scale(engine, rng, transpose):
     made = problems.weights(rng, (3, 24, 32), NVFP4)

@@ -142,6 +142,7 @@ def test_packed_arrays_refuse_a_gradient(engine, rng):
             mx.grad(loss)(array)
 
 
+@pytest.mark.long_if_stock
 def test_ids_that_come_from_a_differentiated_router(engine, rng):
     layer, x = problems.layer(rng, 4, 128, 64), normal(rng, 3, 128)
 

@@ -34,6 +34,7 @@ def inputs(rng, tokens):
     return problems.normal(rng, tokens, 128), problems.normal(rng, tokens, 6)
 
 
+@pytest.mark.long_if_stock
 def test_compiled_gives_the_same_bits(engine, rng, layer):
     compiled = mx.compile(lambda *arrays: block(layer, *arrays))
     for tokens in (1, 50, 50):
@@ -54,6 +55,7 @@ def test_shapeless_graphs_take_other_token_counts(engine, rng, layer, first):
         compiled(inputs(rng, 3)[0], inputs(rng, 4)[1])
 
 
+@pytest.mark.long_if_stock
 def test_compile_merges_only_equal_ops(engine, rng, layer):
     x, ids, weights = problems.routed(rng, 4, 2, 6, 128)
 
@@ -134,6 +136,7 @@ def test_lazy_views_are_copied_and_the_copies_last(engine, rng, layer, tokens):
         assert mx.array_equal(mx.stack(got), mx.stack(expected))
 
 
+@pytest.mark.long
 def test_compile_takes_two_equal_nodes_with_several_outputs(engine, rng):
     logits = problems.normal(rng, 3, 8, dtype=mx.float32)
 

@@ -14,6 +14,7 @@ from mlx_moe import LoRA
 RANKS = [(0, 8, 0), (4, 0, 0), (0, 0, 3), (5, 12, 1), (20, 20, 36)]
 
 
+@pytest.mark.long_if_simulated
 def test_on_every_tile(engine, tile, rng):
     layer = problems.adapted(rng, problems.layer(rng, 5, 128, 64, bias=True))
     with tile():

@@ -49,6 +49,7 @@ def test_ragged_columns(engine, tile, rng):
 @pytest.mark.parametrize(
     ("format", "k"), [(Format("affine", 4, 32), 96), (MXFP4, 160), (NVFP4, 48)], ids=str
 )
+@pytest.mark.long_if_simulated
 def test_nan_beside_the_data_stays_out(engine, tile, rng, format, k):
     """A last step along K that ran past its row would meet NaN in x, the scales or the biases."""
     made = problems.weights(rng, (3, 33, k), format)

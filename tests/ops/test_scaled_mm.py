@@ -43,6 +43,7 @@ def check(engine, arrays, options, dtype=mx.bfloat16):
     return got
 
 
+@pytest.mark.long_if_simulated
 def test_every_granularity_on_every_tile(engine, tile, rng):
     with tile():
         for block_n in (1, 2, 4, 16, 32, 128):
@@ -155,6 +156,7 @@ def test_empty(engine, rng, sizes):
     assert not check(engine, *operands(rng, *sizes, (1, 128), (1, 128))).any()
 
 
+@pytest.mark.long_if_stock
 def test_under_compile(engine, rng):
     (*arrays, scales), options = operands(rng, 21, 33, 272, (1, 128), (1, 128), experts=3)
     compiled = mx.compile(lambda *given: mlx_moe.scaled_mm(*given, **options))
