@@ -210,6 +210,9 @@ def quantize(model):
         # Muse Spark casts the head's input to the type of its weight.
         if path == "lm_head" and "muse_spark" in type(model).__module__:
             return False
+        # On CUDA, stock has no quantized matmul for latent attention's heads at these sizes.
+        if type(module).__name__ == "MultiLinear" and mx.cuda.is_available():
+            return False
         return hasattr(module, "to_quantized") and module.weight.shape[-1] % 32 == 0
 
     nn.quantize(model, group_size=32, bits=4, class_predicate=fits)
