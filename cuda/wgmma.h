@@ -44,9 +44,13 @@ struct WgmmaLoop : S {
   static constexpr int kRegisters = 65536 / S::kOccupancy / S::kThreads / 8 * 8;
   static constexpr bool kTradesRegisters =
       S::kOccupancy == 1 && Consumer::kSumsPerThread + 48 > kRegisters;
-  static constexpr int kProducerRegisters = Consumer::kSumsPerThread > 96 ? 40 : 56;
+  static constexpr int kAllRegisters = kRegisters * S::kThreads;
+  static constexpr int kLeastForProducer = Consumer::kSumsPerThread > 96 ? 40 : 56;
   static constexpr int kConsumerRegisters =
-      (kRegisters * S::kThreads - kProducerRegisters * S::kProducers) / S::kConsumers / 8 * 8;
+      (kAllRegisters - kLeastForProducer * S::kProducers) / S::kConsumers / 8 * 8;
+  // Registers go in eights, and producers keep what that leaves over.
+  static constexpr int kProducerRegisters =
+      (kAllRegisters - kConsumerRegisters * S::kConsumers) / S::kProducers / 8 * 8;
   static_assert(!kTradesRegisters || S::kProducers == 128, "whole warpgroups trade");
 
   // Deeper steps cost less, but three of them should fit.

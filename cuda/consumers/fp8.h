@@ -22,17 +22,20 @@ struct ScaledRowStream : RowStream<S, BK> {
                            uint producer)
       : Codes(slots, found, rows, producer), found(found) {}
 
+  // Of each 16 rows, the four whose sums one thread holds lie side by side.
+  MOE_FUNC static int scale_place(int row) { return (row & ~14) | (row & 6) * 2 | (row & 8) / 4; }
+
   template <typename P>
   MOE_FUNC void copy(const Job<P>& job, int first_k, uint stage) const {
-    Codes::copy(job, first_k, stage);
     const float* scales = reinterpret_cast<const float*>(job.row_scales) + uint(first_k) / BK;
     MOE_UNROLL
     for (int i = 0; i < Codes::kLookups; i++) {
       const int row = Codes::looked_up_row(i, this->producer);
-      hopper::copy_async<4>(stage + kScalesAt + 4 * row,
+      hopper::copy_async<4>(stage + kScalesAt + 4 * scale_place(row),
                             hopper::strided(scales, found.slots[i], ceil_div(job.p.K, BK)), 4,
                             row < S::kBM);
     }
+    Codes::copy(job, first_k, stage);
   }
 };
 
@@ -43,8 +46,8 @@ struct Fp8ConsumerOf {
   template <int BK>
   using Rows = cuda::std::conditional_t<ScalesSteps, ScaledRowStream<S, BK>, RowStream<S, BK>>;
   // With FP8 the matrix units keep only 14 bits of a sum. So each step's sums move to float32, this
-  // many rows at a time.
-  static constexpr int kChunk = S::kBM / 2;
+  // many rows at a time. Their scales need registers too.
+  static constexpr int kChunk = ScalesSteps ? 48 : 80;
   static constexpr int kSumsPerThread = (S::kBM + kChunk) / 2;
   static constexpr int kScratchBytes = 0;
 
@@ -80,52 +83,51 @@ struct Fp8ConsumerOf {
       }
       // If the compiler knew that no chunk adds to the last, it would overlap them, and spill.
       const bool never = place.rows < 0;
-      constexpr int kFirst = Count < kChunk ? Count : kChunk;
-      start<0, kFirst>(ring, codes, chunk, never);
       const Pair next = scales_at(first_k + kBK);
-      finish<0, kFirst>(ring, scales, chunk, sums);
-      if constexpr (Count > kFirst) {
-        start<kFirst, Count - kFirst>(ring, codes, chunk, never);
-        finish<kFirst, Count - kFirst>(ring, scales, chunk, sums);
-      }
+      add_chunks<0, Count>(ring, codes, scales, chunk, sums, never);
       scales = next;
       ring.release();
     }
     store<S, Count>(job, place, sums);
   }
 
-  template <int First, int Rows, typename Stages>
-  MOE_FUNC static void start(const Stages& ring, const uint (&codes)[Stages::kBK / 32][4],
-                             float* chunk, bool never) {
+  // Adds this step's products to the sums of the rows from `First` on.
+  template <int First, int Count, typename Stages>
+  MOE_FUNC static void add_chunks(const Stages& ring, const uint (&codes)[Stages::kBK / 32][4],
+                                  Pair scales, float* scratch, float (&sums)[Count / 2],
+                                  bool never) {
+    constexpr int kRows = Count - First < kChunk ? Count - First : kChunk;
+    auto& chunk = *reinterpret_cast<float (*)[kRows / 2]>(scratch);
     const ulong x = ring.rows_from(0) + First * 128 / 16;
     hopper::begin_wgmma();
     MOE_UNROLL
     for (int k = 0; k < Stages::kBK; k += 32) {
-      hopper::multiply<E4M3, Rows>(*reinterpret_cast<float (*)[Rows / 2]>(chunk), codes[k / 32],
-                                   x + Stages::Rows::step_to(k), k != 0 || never);
+      hopper::multiply<E4M3, kRows>(chunk, codes[k / 32], x + Stages::Rows::step_to(k),
+                                    k != 0 || never);
     }
     hopper::commit_wgmma();
-  }
-
-  template <int First, int Rows, typename Stages, int Sums>
-  MOE_FUNC static void finish(const Stages& ring, Pair scales, float* chunk, float (&sums)[Sums]) {
-    hopper::await_wgmma<0>();
-    hopper::pin(*reinterpret_cast<float (*)[Rows / 2]>(chunk));
-    MOE_UNROLL
-    for (int i = 0; i < Rows / 2; i += 4) {
-      float factors[4] = {1, 1, 1, 1};
-      if constexpr (ScalesSteps) {
-        const float2 of_rows = reinterpret_cast<const float2*>(
-            ring.x() + Stages::Rows::kScalesAt)[First / 2 + i + threadIdx.x % 4];
-        factors[0] = scales.low * of_rows.x, factors[1] = scales.low * of_rows.y;
-        factors[2] = scales.high * of_rows.x, factors[3] = scales.high * of_rows.y;
-      }
+    // These load while the matrix units work.
+    alignas(16) float of_rows[kRows / 4];
+    if constexpr (ScalesSteps) {
+      const auto* from = reinterpret_cast<const float4*>(ring.x() + Stages::Rows::kScalesAt);
       MOE_UNROLL
-      for (int j = 0; j < 4; j++) {
-        sums[First / 2 + i + j] = fma(chunk[i + j], factors[j], sums[First / 2 + i + j]);
+      for (int i = 0; i < kRows / 4; i += 4) {
+        *reinterpret_cast<float4*>(of_rows + i) = from[First / 4 + i + threadIdx.x % 4];
       }
+      hopper::pin(of_rows);
+    }
+    hopper::await_wgmma<0>();
+    hopper::pin(chunk);
+    MOE_UNROLL
+    for (int i = 0; i < kRows / 2; i++) {
+      const float factor =
+          ScalesSteps ? (i & 2 ? scales.high : scales.low) * of_rows[i / 4 * 2 + i % 2] : 1;
+      sums[First / 2 + i] = fma(chunk[i], factor, sums[First / 2 + i]);
     }
     hopper::pin(sums);
+    if constexpr (First + kRows < Count) {
+      add_chunks<First + kRows, Count>(ring, codes, scales, scratch, sums, never);
+    }
   }
 };
 
